@@ -1,0 +1,50 @@
+PYTHON ?= python3
+BIN := .venv/bin
+LAB := tests/support/lab
+# Tests spend much of their time waiting for Slurm, so they use more processes than cores.
+JOBS ?= 4
+PYTEST := $(BIN)/pytest --numprocesses=$(JOBS) --dist=worksteal
+SHELL_SCRIPTS := .ci/run $(LAB) $(wildcard sbatch/*.sh envsetup/*.sh)
+
+.PHONY: help env demo lint test test-full chaos cluster-up cluster-down test-tools
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-13s %s\n", $$1, $$2}' Makefile
+
+env: ## Build the environment that jobs use
+	envsetup/build.sh
+
+demo: .venv/.dev ## Interrupt and resume a DeepSpeed run, with no Slurm or GPU
+	$(BIN)/python examples/demo.py
+
+lint: .venv/.dev ## ruff, shellcheck, mypy and the import rules
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/shellcheck --external-sources $(SHELL_SCRIPTS)
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint test-tools ## Lint, then one real case of each mechanism
+	$(PYTEST) -m 'not full'
+
+test-full: lint test-tools ## The same, with the matrices and extra servers
+	$(PYTEST)
+
+chaos: .venv/.dev test-tools ## One two-node run through 30 mixed faults (root)
+	PYTHONPATH=tests $(BIN)/python tests/chaos.py
+
+cluster-up: ## Start a four-node Slurm on this machine (root)
+	$(LAB) up 1
+	@echo 'To use it: eval "$$($(LAB) env 1)"'
+
+cluster-down: ## Remove that cluster
+	$(LAB) down 1
+
+test-tools:
+	@if [ "$$(id -u)" = 0 ]; then $(LAB) install; fi
+
+.venv/.dev: pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip --version >/dev/null 2>&1 || $(BIN)/python -m ensurepip
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@

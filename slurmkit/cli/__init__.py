@@ -1,0 +1,58 @@
+"""The `slurmkit` command. Each subcommand is a module that parses, calls and prints.
+
+Those modules import the code that they call inside the function, which keeps `--help` instant.
+"""
+
+from importlib import import_module
+from typing import Any
+
+import click
+
+from slurmkit import __version__
+from slurmkit.core.errors import SlurmkitError
+
+SECTIONS: dict[str, list[str]] = {
+    "Before a run": [],
+    "Start": [],
+    "During": [],
+    "After": [],
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return [name for names in SECTIONS.values() for name in names]
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in self.list_commands(ctx):
+            return None
+        command: click.Command = getattr(import_module(f"slurmkit.cli.{cmd_name}"), cmd_name)
+        return command
+
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        name, known = args[0], self.list_commands(ctx)
+        if name not in known and not name.startswith("-") and not ctx.resilient_parsing:
+            from slurmkit.core.errors import near_miss
+
+            ctx.fail(f"No such command {name!r}. {near_miss(name, known)}".strip())
+        return super().resolve_command(ctx, args)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, names in SECTIONS.items():
+            commands = [(name, self.get_command(ctx, name)) for name in names]
+            if rows := [(name, command.get_short_help_str(66)) for name, command in commands if command]:
+                with formatter.section(title):
+                    formatter.write_dl(rows)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except SlurmkitError as error:
+            click.echo(f"slurmkit: error: {error}", err=True)
+            ctx.exit(error.exit_code)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="slurmkit")
+def main() -> None:
+    """Train on Slurm without losing work."""

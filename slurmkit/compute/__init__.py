@@ -1,0 +1,1 @@
+"""What runs inside an allocation, around the training script. Private."""

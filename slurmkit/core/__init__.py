@@ -1,0 +1,1 @@
+"""What every side shares: formats, units, errors and the Slurm client. Private."""

@@ -1,0 +1,54 @@
+"""Small files that a reader on another node sees whole or not at all."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+
+def fsync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_json(path: Path, data: Any, *, durable: bool = False, exclusive: bool = False) -> None:
+    """Put `data` at `path` in one step. With `exclusive`, raise FileExistsError rather than replace."""
+    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    try:
+        draft.write_text(json.dumps(data, indent=1) + "\n")
+        if durable:
+            fsync(draft)
+        if exclusive:
+            os.link(draft, path)  # Atomic on NFS and Lustre too, where file locks may be off.
+        else:
+            draft.replace(path)
+        if durable:
+            fsync(path.parent)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def read_json(path: Path) -> dict[str, Any] | None:
+    """The object in `path`, or None if the file is absent or holds anything else."""
+    try:
+        data = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return None
+    return data if isinstance(data, dict) else None
+
+
+def numbered(folder: Path, prefix: str = "", suffix: str = "") -> list[tuple[int, Path]]:
+    """The entries named PREFIX + number + SUFFIX, in the order of their numbers."""
+    try:
+        entries = list(folder.iterdir())
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    found = []
+    for entry in entries:
+        digits = entry.name.removeprefix(prefix).removesuffix(suffix)
+        if digits.isascii() and digits.isdigit() and entry.name == prefix + digits + suffix:
+            found.append((int(digits), entry))
+    return sorted(found)

@@ -1,0 +1,1 @@
+"""What runs inside the training script, and the only importer of torch. Private."""
