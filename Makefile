@@ -17,17 +17,18 @@ env: ## Build the environment that jobs use
 demo: .venv/.dev ## Interrupt and resume a DeepSpeed run, with no Slurm or GPU
 	$(BIN)/python examples/demo.py
 
-lint: .venv/.dev ## ruff, shellcheck, mypy and the import rules
+lint: .venv/.dev test-tools ## ruff, shellcheck, mypy and the import rules
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/shellcheck --external-sources $(SHELL_SCRIPTS)
+	@if command -v shellcheck >/dev/null || [ "$$CI" = true ]; then shellcheck -x $(SHELL_SCRIPTS); \
+	else echo 'SKIPPED shellcheck: install it, for example with `apt-get install shellcheck`'; fi
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint test-tools ## Lint, then one real case of each mechanism
+test: lint ## Lint, then one real case of each mechanism
 	$(PYTEST) -m 'not full'
 
-test-full: lint test-tools ## The same, with the matrices and extra servers
+test-full: lint ## The same, with the matrices and extra servers
 	$(PYTEST)
 
 chaos: .venv/.dev test-tools ## One two-node run through 30 mixed faults (root)
