@@ -1,0 +1,74 @@
+"""The Hugging Face cache: where it is, and what a job needs in order to read it.
+
+Every rank imports this, so it stands on the standard library alone.
+"""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+_OFFLINE = ("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE")
+
+
+@dataclass(frozen=True)
+class Cache:
+    hub: Path
+    datasets: Path
+    source: str  # What chose `hub`, for messages.
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """These, unlike HF_HOME, move the files and leave the user's token where it is."""
+        return {"HF_HUB_CACHE": str(self.hub), "HF_DATASETS_CACHE": str(self.datasets)}
+
+
+def _path(text: str, environ: Mapping[str, str]) -> Path:
+    text = re.sub(r"\$(\w+)|\$\{(\w+)\}", lambda match: environ.get(match[1] or match[2], match[0]), text)
+    if environ.get("HOME") and text.partition("/")[0] == "~":
+        text = environ["HOME"] + text[1:]
+    return Path(text).expanduser().absolute()
+
+
+def hf_home(environ: Mapping[str, str]) -> Path:
+    default = f"{environ.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
+    return _path(environ.get("HF_HOME") or default, environ)
+
+
+def find_cache(environ: Mapping[str, str] = os.environ) -> Cache:
+    """The one answer that prefetch, doctor and jobs all use."""
+    root, source = hf_home(environ), "HF_HOME" if environ.get("HF_HOME") else "the default"
+    if chosen := environ.get("SLURMKIT_HUB_CACHE"):
+        root, source = _path(chosen, environ), "SLURMKIT_HUB_CACHE"
+    hub = root / "hub"
+    for name in ("HUGGINGFACE_HUB_CACHE", "HF_HUB_CACHE"):
+        if environ.get(name):
+            hub, source = _path(environ[name], environ), name
+    return Cache(hub, _path(environ.get("HF_DATASETS_CACHE") or str(root / "datasets"), environ), source)
+
+
+def is_offline(environ: Mapping[str, str]) -> bool:
+    """As huggingface_hub decides it."""
+    return next(filter(None, map(environ.get, _OFFLINE)), "").upper() in ("1", "ON", "YES", "TRUE")
+
+
+def job_environment(environ: Mapping[str, str], *, in_slurm: bool) -> dict[str, str]:
+    """The variables to add to a job so that it reads the cache that prefetch fills."""
+    added = find_cache(environ).variables
+    if in_slurm and not any(environ.get(name) for name in _OFFLINE):
+        added["HF_HUB_OFFLINE"] = "1"  # Or a node with no internet waits minutes for files that it has.
+    return added
+
+
+def explain_miss(traceback_text: str) -> str | None:
+    """What to do about a traceback that comes from a miss in the cache. None for any other."""
+    if named := re.findall(
+        r"slurmkit: (.* is not in the cache .*)\n.*?(slurmkit prefetch .*)", traceback_text
+    ):
+        return f"{named[-1][0]}. On a login node, run: {named[-1][1]}"
+    if re.search(
+        "LocalEntryNotFoundError|OfflineModeIsEnabled|couldn't find them in the cached", traceback_text
+    ):
+        return "A model or dataset is not in the cache. On a login node, run: slurmkit prefetch ORG/NAME"
+    return None
