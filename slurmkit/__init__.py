@@ -6,6 +6,7 @@ The names in `__all__` are the public interface. Every submodule is private.
 TYPE_CHECKING = False  # Importing `typing` would slow the start of every Python process in a job.
 if TYPE_CHECKING:
     from slurmkit.core.errors import SlurmkitError as SlurmkitError
+    from slurmkit.login.prefetch import prefetch as prefetch
     from slurmkit.train.batches import Batches as Batches
     from slurmkit.train.loop import Loop as Loop
 
@@ -14,6 +15,7 @@ _HOMES = {
     "Batches": "slurmkit.train.batches",
     "Loop": "slurmkit.train.loop",
     "SlurmkitError": "slurmkit.core.errors",
+    "prefetch": "slurmkit.login.prefetch",
 }
 __all__ = sorted(_HOMES)
 __version__ = "0.1.0"

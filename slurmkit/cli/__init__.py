@@ -12,7 +12,7 @@ from slurmkit import __version__
 from slurmkit.core.errors import SlurmkitError
 
 SECTIONS: dict[str, list[str]] = {
-    "Before a run": [],
+    "Before a run": ["prefetch"],
     "Start": [],
     "During": [],
     "After": [],

@@ -3,11 +3,18 @@
 Every rank imports this, so it stands on the standard library alone.
 """
 
+import contextlib
+import hashlib
+import json
 import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import quote
+
+from slurmkit.core.files import read_json, write_json
+from slurmkit.core.repos import Repo, is_commit
 
 _OFFLINE = ("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE")
 
@@ -22,6 +29,26 @@ class Cache:
     def variables(self) -> dict[str, str]:
         """These, unlike HF_HOME, move the files and leave the user's token where it is."""
         return {"HF_HUB_CACHE": str(self.hub), "HF_DATASETS_CACHE": str(self.datasets)}
+
+    def snapshot(self, repo: Repo, commit: str) -> Path:
+        return self.hub / repo.folder_name / "snapshots" / commit
+
+    def ref(self, repo: Repo) -> Path:
+        return self.hub / repo.folder_name / "refs" / repo.revision
+
+    def commit(self, repo: Repo) -> str | None:
+        """What an offline load takes the revision to mean. Like it, this forgives no stray newline."""
+        try:
+            commit = repo.revision if is_commit(repo.revision) else self.ref(repo).read_text()
+        except (OSError, ValueError):
+            return None
+        return commit if is_commit(commit) else None
+
+    def receipt(self, repo: Repo, commit: str) -> Path:
+        """Prefetch's record of what it fetched and proved. `hf cache rm` removes it with the repository."""
+        call = json.dumps([repo.config, repo.arguments]).encode()
+        suffix = f"-{hashlib.sha256(call).hexdigest()[:16]}" if repo.kind == "dataset" else ""
+        return self.hub / repo.folder_name / "slurmkit" / f"{commit}{suffix}.json"
 
 
 def _path(text: str, environ: Mapping[str, str]) -> Path:
@@ -59,6 +86,30 @@ def job_environment(environ: Mapping[str, str], *, in_slurm: bool) -> dict[str, 
     if in_slurm and not any(environ.get(name) for name in _OFFLINE):
         added["HF_HUB_OFFLINE"] = "1"  # Or a node with no internet waits minutes for files that it has.
     return added
+
+
+def _pin_file(run_dir: Path, repo: Repo) -> Path:
+    return run_dir / "hub" / f"{repo.folder_name}@{quote(repo.revision, safe='')}.json"
+
+
+def pinned(run_dir: Path, repo: Repo) -> str | None:
+    """The commit that this revision means in this run, once anything has used it."""
+    return (read_json(_pin_file(run_dir, repo)) or {}).get("commit")
+
+
+def pin(run_dir: Path, repo: Repo, commit: str) -> str:
+    """Fix what the revision means for the rest of the run. Returns the first caller's commit."""
+    path = _pin_file(run_dir, repo)
+    with contextlib.suppress(OSError):  # Another rank came first, or the disk is full: no reason to stop.
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_json(path, {"commit": commit}, exclusive=True)
+    return pinned(run_dir, repo) or commit
+
+
+def known_caches(environ: Mapping[str, str]) -> Path:
+    """Lists the caches that prefetch has filled, so that a job which reads another can say so."""
+    state = _path(environ.get("XDG_STATE_HOME") or "~/.local/state", environ)
+    return state / "slurmkit" / "hub-caches.json"
 
 
 def explain_miss(traceback_text: str) -> str | None:

@@ -1,0 +1,79 @@
+import click
+
+from slurmkit.cli._shared import json_option, print_json
+
+
+@click.command()
+@click.argument("repos", nargs=-1, metavar="[REPO]...")
+@click.option("--dataset", "datasets", multiple=True, metavar="NAME[:CONFIG]", help="A dataset. Repeatable.")
+@click.option("-f", "--file", "lists", multiple=True, metavar="FILE", help="A list, one REPO a line.")
+@click.option("--include", multiple=True, metavar="PATTERN", help="Also take these files of a model.")
+@click.option("--exclude", multiple=True, metavar="PATTERN", help="Leave out these files of a model.")
+@click.option("--trust-remote-code", is_flag=True, help="Let the proof run the repository's own code.")
+@click.option("--check", is_flag=True, help="Only prove what the cache has. Uses no network.")
+@click.option("--rehash", is_flag=True, help="Read every file again, even if it looks untouched.")
+@click.option("--dry-run", is_flag=True, help="Only plan. Fetches nothing but configs.")
+@json_option
+def prefetch(
+    repos: tuple[str, ...],
+    datasets: tuple[str, ...],
+    lists: tuple[str, ...],
+    include: tuple[str, ...],
+    exclude: tuple[str, ...],
+    trust_remote_code: bool,
+    check: bool,
+    rehash: bool,
+    dry_run: bool,
+    as_json: bool,
+) -> None:
+    """Download models and datasets, and prove that they load offline.
+
+    REPO is ORG/NAME, ORG/NAME@REVISION, datasets/ORG/NAME:CONFIG or the address of a hub page.
+
+    \b
+      slurmkit prefetch Qwen/Qwen3-0.6B --dataset openai/gsm8k:main
+    """
+    from dataclasses import asdict
+    from pathlib import Path
+
+    from slurmkit.core.errors import UsageError
+    from slurmkit.core.hub import find_cache
+    from slurmkit.core.repos import parse_repo
+    from slurmkit.core.units import format_size
+    from slurmkit.login.prefetch.api import fetch
+    from slurmkit.login.prefetch.lists import read_list
+    from slurmkit.login.prefetch.plan import Options
+    from slurmkit.login.prefetch.selection import is_weights
+
+    if check and dry_run:
+        raise UsageError(
+            "--check and --dry-run were both given", "--check proves; --dry-run plans. Pick one."
+        )
+    if files := [text for text in repos if text.endswith(".txt") and Path(text).is_file()]:
+        raise UsageError(
+            f"{files[0]} is a file, not a repository", f"To read it as a list: --file {files[0]}"
+        )
+    wanted = [parse_repo(text, "the command line") for text in repos]
+    wanted += [parse_repo(text, "--dataset", dataset=True) for text in datasets]
+    wanted += [repo for name in lists for repo in read_list(name)]
+    options = Options(include, exclude, trust_remote_code, rehash)
+    results = fetch(wanted, options, find_cache(), check=check, dry_run=dry_run)
+    if as_json:
+        print_json([asdict(result) for result in results])
+        return
+    for result in results:
+        amount = f"{format_size(result.downloaded_bytes)} {'to download' if dry_run else 'downloaded'}"
+        size = f"{len(result.files)} file{'s' * (len(result.files) != 1)}, {format_size(result.size_bytes)}"
+        click.echo(
+            f"{result.repo} at {result.commit:.8}: {size}, {amount if result.downloaded_bytes else 'cached'}"
+        )
+        click.echo(f"  in {result.path}")
+        if others := list(filter(is_weights, result.left_out)):
+            click.echo(
+                f"  left out: {', '.join(others[:4])}{f' and {len(others) - 4} more' * (len(others) > 4)}"
+            )
+        click.echo(
+            f"  files: {', '.join(result.files)}"
+            if dry_run
+            else f"  loads offline: {', '.join(result.proved)}"
+        )

@@ -1,0 +1,45 @@
+"""A bar on a terminal, and a line now and then in a log."""
+
+import contextlib
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+from slurmkit.core.errors import say
+from slurmkit.core.units import format_size
+
+_LINE_EVERY_S = 10
+
+
+class _Lines:
+    def __init__(self, total_bytes: int | None) -> None:
+        self.of = f" of {format_size(total_bytes)}" if total_bytes else ""
+        self.done_bytes, self.said_at, self.lock = 0, time.monotonic(), threading.Lock()
+
+    def advance(self, size_bytes: int) -> None:
+        with self.lock:
+            self.done_bytes += size_bytes
+            if time.monotonic() - self.said_at >= _LINE_EVERY_S:
+                self.said_at = time.monotonic()
+                say(f"downloaded {format_size(self.done_bytes)}{self.of}")
+
+
+@contextlib.contextmanager
+def progress(total_bytes: int | None) -> Iterator[Callable[[int], None]]:
+    """Gives the function that threads call with each number of bytes that they receive."""
+    if not sys.stderr.isatty():
+        yield _Lines(total_bytes).advance
+        return
+    from rich import progress as bars
+    from rich.console import Console
+
+    columns = (
+        bars.BarColumn(),
+        bars.DownloadColumn(),
+        bars.TransferSpeedColumn(),
+        bars.TimeRemainingColumn(),
+    )
+    with bars.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task("", total=total_bytes)
+        yield lambda size_bytes: bar.advance(task, size_bytes)

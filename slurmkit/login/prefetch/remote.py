@@ -1,0 +1,225 @@
+"""The hub, through huggingface_hub's own session, and each way that it can fail in words of its own."""
+
+import contextlib
+import os
+import re
+import sys
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from difflib import get_close_matches
+from typing import Any, TypeVar
+
+from huggingface_hub import (
+    HfApi,
+    __version__,
+    constants,
+    errors,
+    get_hf_file_metadata,
+    get_session,
+    get_token,
+    hf_hub_url,
+)
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+
+from slurmkit.core.errors import SlurmkitError, near_miss, say
+from slurmkit.core.hub import Cache
+from slurmkit.core.repos import Repo, is_commit
+from slurmkit.login.prefetch.store import HubFile
+
+T = TypeVar("T")
+_RETRY_WAITS_S = (0.2, 1, 3)
+_LONGEST_WAIT_S = 30
+
+
+class HubUnavailable(SlurmkitError):
+    """The hub gave no verdict, so what the cache holds may still do."""
+
+
+def _http() -> Any:
+    """httpx or httpx2, whichever this huggingface_hub uses."""
+    return sys.modules["httpx2" if int(__version__.partition(".")[0]) >= 2 else "httpx"]
+
+
+@contextlib.contextmanager
+def online() -> Iterator[None]:
+    """People set HF_HUB_OFFLINE in their profile for the sake of their jobs. It is not meant for prefetch."""
+    before, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, False
+    try:
+        yield
+    finally:
+        constants.HF_HUB_OFFLINE = before
+
+
+def _wait_asked_s(error: Any) -> int:
+    headers = error.response.headers
+    found = re.fullmatch(r"(\d+)", headers.get("Retry-After", "")) or re.search(
+        r"t=(\d+)", headers.get("RateLimit", "")
+    )
+    return int(found[1]) if found else 0
+
+
+class Hub:
+    def __init__(self, cache: Cache) -> None:
+        self.cache = cache
+        self.endpoint = (os.environ.get("HF_ENDPOINT") or constants.ENDPOINT).rstrip("/")
+        self.address = re.sub("//[^/]*@", "//", self.endpoint)  # Fit to show: no password.
+        self.api = HfApi(endpoint=self.endpoint)
+
+    def ask(self, repo: Repo, request: Callable[[], T], progress: Callable[[], int] = int) -> T:
+        """Make a request, again after a passing fault. A try that made `progress` is not counted."""
+        waits_s = iter(_RETRY_WAITS_S)
+        while True:
+            before = progress()
+            try:
+                return request()
+            except (_http().HTTPError, _http().InvalidURL, errors.HfHubHTTPError) as error:
+                failure = self._explain(error, repo)
+                asked_s = _wait_asked_s(error) if isinstance(error, errors.HfHubHTTPError) else 0
+                waits_s = iter(_RETRY_WAITS_S) if progress() > before else waits_s
+                wait_s = next(waits_s, None)
+                hopeless = isinstance(error, _http().ConnectTimeout) or asked_s > _LONGEST_WAIT_S
+                if not isinstance(failure, HubUnavailable) or wait_s is None or hopeless:
+                    raise failure from None
+                if asked_s:
+                    say(f"the hub's rate limit asks for a wait of {asked_s} s")
+                time.sleep(max(wait_s, asked_s))
+
+    def _info(self, repo: Repo) -> Any:
+        timeout_s = constants.HF_HUB_ETAG_TIMEOUT
+        return self.api.repo_info(repo.name, revision=repo.revision, repo_type=repo.kind, timeout=timeout_s)
+
+    def _not_a_hub(self, what: str) -> SlurmkitError:
+        return SlurmkitError(
+            f"{self.address} did not answer as a hub: {what}", "Check HF_ENDPOINT and proxies."
+        )
+
+    def resolve(self, repo: Repo) -> tuple[str, list[str]]:
+        """The commit that the revision means now, and the names of its files."""
+        try:
+            info = self.ask(repo, lambda: self._info(repo))
+        except (ValueError, KeyError, TypeError):
+            raise self._not_a_hub(f"its description of {repo} cannot be read") from None
+        names = [sibling.rfilename for sibling in info.siblings or []]
+        if not is_commit(info.sha or ""):
+            raise self._not_a_hub(f"it names no commit for {repo}")
+        if outside := [name for name in names if {"", ".", ".."} & set(name.split("/"))]:
+            raise self._not_a_hub(f"it lists {outside[0]!r}, which is outside {repo}")
+        return info.sha, names
+
+    def require_access(self, repo: Repo) -> None:
+        """A gated repository describes itself to anyone. Only a request for a file meets the gate."""
+        commit, names = self.resolve(repo)
+        if gated := [name for name in names if not name.startswith((".", "README", "LICENSE"))]:
+            self.describe(repo, commit, gated[0])
+
+    def main_commit(self, repo: Repo) -> str | None:
+        with contextlib.suppress(Exception):
+            return str(self._info(replace(repo, revision="main")).sha)
+        return None
+
+    def _url(self, repo: Repo, commit: str, name: str) -> str:
+        return hf_hub_url(repo.name, name, repo_type=repo.kind, revision=commit, endpoint=self.endpoint)
+
+    def describe(self, repo: Repo, commit: str, name: str) -> HubFile:
+        url = self._url(repo, commit, name)
+        found = self.ask(repo, lambda: get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT))
+        if not re.fullmatch(r"\w[\w.=+-]{0,199}", found.etag or ""):
+            raise self._not_a_hub(f"the ETag of {name} is {found.etag!r}")
+        return HubFile(name, str(found.etag), found.size or None)
+
+    @contextlib.contextmanager
+    def open(self, repo: Repo, commit: str, name: str, offset: int) -> Iterator[tuple[int, Iterator[bytes]]]:
+        """A file's bytes, and the offset at which they really start: some mirrors ignore a range."""
+        headers = build_hf_headers() | {"Accept-Encoding": "identity"}
+        headers |= {"Range": f"bytes={offset}-"} if offset else {}
+        url, timeout_s = self._url(repo, commit, name), constants.HF_HUB_DOWNLOAD_TIMEOUT
+        with get_session().stream("GET", url, headers=headers, timeout=timeout_s) as response:
+            if response.status_code == 416:  # Nothing lies past the offset.
+                yield offset, iter(())
+                return
+            hf_raise_for_status(response)
+            yield (offset if response.status_code == 206 else 0), response.iter_bytes()
+
+    def _explain(self, error: Exception, repo: Repo) -> SlurmkitError:
+        if isinstance(error, _http().UnsupportedProtocol | _http().InvalidURL):
+            return SlurmkitError(f"HF_ENDPOINT is {self.address!r}, not an address", "Write https://HOST.")
+        if not isinstance(error, errors.HfHubHTTPError):
+            return HubUnavailable(
+                f"no network: cannot reach {self.address} for {repo} ({str(error) or type(error).__name__})",
+                "Run this on a node with internet, or set HTTPS_PROXY or HF_ENDPOINT as your site says.",
+            )
+        status, said = error.response.status_code, str(error.server_message or "").strip()[:200]
+        if status == 429:
+            when = f"in {_wait_asked_s(error)} s" if _wait_asked_s(error) else "in a few minutes"
+            login = "" if get_token() else " After `hf auth login` you no longer share your site's allowance."
+            return HubUnavailable(f"the hub's rate limit stopped {repo}", f"Run this again {when}.{login}")
+        if status >= 500 or status == 408:
+            return HubUnavailable(f"{self.address} failed on {repo} (HTTP {status})", "Try again later.")
+        if status in (401, 403) and self._token_is_refused(said):
+            source = "HF_TOKEN" if os.environ.get("HF_TOKEN") else constants.HF_TOKEN_PATH
+            return SlurmkitError(
+                f"the hub refused the token in {source}: it is invalid or has expired",
+                f"Make another at {self.address}/settings/tokens, then set HF_TOKEN or run `hf auth login`.",
+            )
+        if isinstance(error, errors.GatedRepoError):
+            page = f"{self.address}/{Repo(repo.name, repo.kind)}"
+            why = "your token has no access to it" if get_token() else "you are not logged in"
+            then = (
+                "check that the token may read gated repositories" if get_token() else "run `hf auth login`"
+            )
+            return SlurmkitError(f"{repo} is gated, and {why}", f"Ask for access at {page}, then {then}.")
+        if isinstance(error, errors.RevisionNotFoundError):
+            return SlurmkitError(f"{repo.name} has no revision {repo.revision!r}", self._revisions(repo))
+        if isinstance(error, errors.RemoteEntryNotFoundError):
+            name = str(error.response.url).partition("/resolve/")[2].partition("/")[2]
+            return SlurmkitError(
+                f"{self.address} does not serve {name} of {repo}", "--exclude leaves it out."
+            )
+        if status in (401, 404):
+            private = "If it is private, " + (
+                "check your token's access." if get_token() else "run `hf auth login`."
+            )
+            return SlurmkitError(f"{repo} was not found on {self.address}", self._likely(repo) or private)
+        return SlurmkitError(
+            f"{self.address} refused {repo} (HTTP {status}{f': {said}' if said else ''})",
+            "Check the name, your token's permissions, and whether your site's mirror or proxy allows it.",
+        )
+
+    def _get(self, path: str, **parameters: Any) -> Any:
+        """A quick question that only improves a message."""
+        url = f"{self.endpoint}/api/{path}"
+        return get_session().get(url, params=parameters, headers=build_hf_headers(), timeout=5)
+
+    def _token_is_refused(self, said: str) -> bool:
+        if not get_token():
+            return False
+        with contextlib.suppress(Exception):
+            return bool(
+                re.search("Invalid credentials|expired", said) or self._get("whoami-v2").status_code == 401
+            )
+        return False
+
+    def _revisions(self, repo: Repo) -> str:
+        with contextlib.suppress(Exception):
+            refs = self._get(f"{repo.kind}s/{repo.name}/refs").json()
+            names = [ref["name"] for ref in refs["branches"] + refs["tags"]]
+            return near_miss(repo.revision, names) or f"It has {', '.join(names[:8])}."
+        return "After @, write one of its branches, tags or commits."
+
+    def _likely(self, repo: Repo) -> str:
+        other = Repo(repo.name, "dataset" if repo.kind == "model" else "model")
+        cached = self.cache.hub.glob(f"{repo.kind}s--*")
+        names = {"/".join(folder.name.split("--")[1:]) for folder in cached}
+        owner, _, short = repo.name.rpartition("/")
+        with contextlib.suppress(Exception):
+            if self._get(f"{other.kind}s/{other.name}").status_code == 200:
+                return f"There is a {other.kind} of that name: {other.command()}"
+            for query in ({"search": short}, {"author": owner} if owner else {"search": short[:4]}):
+                names |= {
+                    found["id"]
+                    for found in self._get(f"{repo.kind}s", sort="downloads", limit=200, **query).json()
+                }
+        by_lower = {name.lower(): name for name in names - {repo.name}}
+        close = get_close_matches(repo.name.lower(), by_lower, n=1, cutoff=0.7)
+        return f"Did you mean {by_lower[close[0]]!r}?" if close else ""
