@@ -13,8 +13,8 @@ from slurmkit.core.errors import SlurmkitError
 
 SECTIONS: dict[str, list[str]] = {
     "Before a run": ["prefetch"],
-    "Start": [],
-    "During": [],
+    "Start": ["run", "hostfile"],
+    "During": ["status"],
     "After": [],
 }
 

@@ -2,8 +2,11 @@
 
 import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+Record = TypeVar("Record")
 
 
 def fsync(path: Path) -> None:
@@ -38,6 +41,12 @@ def read_json(path: Path) -> dict[str, Any] | None:
     except (FileNotFoundError, NotADirectoryError, ValueError):
         return None
     return data if isinstance(data, dict) else None
+
+
+def from_fields(kind: type[Record], data: Mapping[str, Any]) -> Record:
+    """A dataclass from a stored record, which may have more keys than this release knows."""
+    known = kind.__dataclass_fields__  # type: ignore[attr-defined]
+    return kind(**{name: value for name, value in data.items() if name in known})
 
 
 def numbered(folder: Path, prefix: str = "", suffix: str = "") -> list[tuple[int, Path]]:

@@ -40,7 +40,9 @@ _QUEUE_FIELDS = (
 )
 
 
-def call(*command: str, timeout_s: float = 20, env: Mapping[str, str] | None = None) -> str:
+def call(
+    *command: str, timeout_s: float = 20, env: Mapping[str, str] | None = None, cwd: str | None = None
+) -> str:
     """The output of one Slurm command. Times in it are seconds since the epoch."""
     base = os.environ if env is None else env
     plain = {name: value for name, value in base.items() if not name.startswith(_DISPLAY_SETTINGS)}
@@ -48,6 +50,7 @@ def call(*command: str, timeout_s: float = 20, env: Mapping[str, str] | None = N
         done = subprocess.run(
             command,
             env={**plain, "SLURM_TIME_FORMAT": "%s"},
+            cwd=cwd,
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
@@ -66,7 +69,9 @@ def call(*command: str, timeout_s: float = 20, env: Mapping[str, str] | None = N
         return done.stdout
     complaint = " ".join((done.stderr or done.stdout).split()) or f"exit code {done.returncode}"
     if _NO_ANSWER.search(complaint) or done.returncode < 0:
-        raise SlurmUnavailable(f"{command[0]} got no answer from Slurm: {complaint}", "Try again in a minute.")
+        raise SlurmUnavailable(
+            f"{command[0]} got no answer from Slurm: {complaint}", "Try again in a minute."
+        )
     raise SlurmError(f"{command[0]} failed: {complaint}")
 
 
@@ -96,10 +101,10 @@ class QueuedJob:
         return self.state in _ENDED
 
 
-def parse_queue(text: str) -> dict[str, QueuedJob]:
+def parse_queue(output: str) -> dict[str, QueuedJob]:
     jobs = {}
-    for line in text.splitlines():
-        fields = [field.strip() for field in line.removesuffix("|").split("|", len(_QUEUE_FIELDS) - 1)]
+    for line in output.splitlines():
+        fields = [text.strip() for text in line.removesuffix("|").split("|", len(_QUEUE_FIELDS) - 1)]
         if len(fields) != len(_QUEUE_FIELDS):
             continue
         job_id, state, restarts, requeue, batch, preempt, start, end, partition, reason = fields
@@ -121,7 +126,7 @@ def queue(job_ids: Iterable[str], timeout_s: float = 20) -> dict[str, QueuedJob]
     """Those of the jobs that the controller still knows, in one query."""
     if not (wanted := ",".join(sorted({job_id.partition("_")[0] for job_id in job_ids}))):
         return {}
-    fields = ",".join(f"{field}:|" for field in _QUEUE_FIELDS)
+    fields = ",".join(f"{name}:|" for name in _QUEUE_FIELDS)
     options = ("--noheader", "--all", "--array", "--states=all", f"--Format={fields}")
     try:
         return parse_queue(call("squeue", *options, f"--jobs={wanted}", timeout_s=timeout_s))
@@ -146,3 +151,14 @@ def final_states(job_ids: Iterable[str]) -> dict[str, str]:
 def hostnames(node_list: str) -> list[str]:
     """Expand a list such as `n[1-3]`. It needs no controller."""
     return call("scontrol", "show", "hostnames", node_list).split() if node_list else []
+
+
+def show_job(job_id: str) -> str:
+    """The controller's detailed record of a job, for `field` and for its lines on each node."""
+    return call("scontrol", "--details", "show", "job", job_id)
+
+
+def field(record: str, name: str) -> str:
+    """A one-word value from `scontrol show`, or "" where it is absent or null."""
+    found = re.search(rf"(?:^|\s){name}=(\S*)", record)
+    return found[1] if found and found[1] != "(null)" else ""

@@ -1,0 +1,30 @@
+#!/bin/bash
+# DeepSpeed on one node, with one rank for each GPU.
+#
+#   sbatch sbatch/run_deepspeed.sh --model Qwen/Qwen3-0.6B --max-steps 1000
+#   sbatch --gpus-per-node=8 --time=4:00:00 sbatch/run_deepspeed.sh
+#
+# Submit from the top of the checkout. Options before this file's name override the lines below, and
+# arguments after it go to the training script. Add your site's --partition and --account.
+#
+#SBATCH --job-name=deepspeed
+#SBATCH --nodes=1
+#SBATCH --gpus-per-node=2
+#SBATCH --cpus-per-task=8
+#SBATCH --mem=32G
+#SBATCH --time=01:00:00
+#
+# Warn 120 s before the time limit, so that the run saves and requeues. Keep the log when it does.
+#SBATCH --signal=B:USR1@120
+#SBATCH --requeue
+#SBATCH --open-mode=append
+
+set -euo pipefail
+trap '' USR1 # An early warning would kill the shell. slurmkit takes the signal over.
+
+activate=envsetup/activate.sh
+[[ -f $activate ]] || { echo "No $activate in $PWD: submit from the top of the checkout." >&2; exit 2; }
+# shellcheck source=envsetup/activate.sh
+source "$activate"
+
+exec slurmkit run --launcher deepspeed examples/finetune_deepspeed.py "$@"

@@ -1,0 +1,86 @@
+"""Groups the ranks' Python stacks, and names the rank that differs."""
+
+import re
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+_IN_COLLECTIVE = re.compile(r"torch/distributed/|deepspeed/comm/|torch/autograd/|slurmkit/train/peers")
+
+
+@dataclass(frozen=True)
+class Group:
+    """Ranks at the same step and the same place."""
+
+    nodes_by_rank: Mapping[int, str]
+    step: int
+    frames: tuple[str, ...]  # The main thread's, innermost first. Empty if the rank gave none.
+    stopped: bool
+
+    @property
+    def between_steps(self) -> bool:
+        return any("slurmkit/train/peers" in frame for frame in self.frames)
+
+    @property
+    def waits_for_others(self) -> bool:
+        return bool(self.frames and _IN_COLLECTIVE.search(self.frames[0]))
+
+
+def main_thread(dump: str) -> tuple[str, ...]:
+    """faulthandler lists the main thread last."""
+    threads = re.split(r"(?m)^(?:Current thread|Thread) 0x.*$", dump)
+    return tuple(line.strip() for line in threads[-1].splitlines() if line.strip().startswith("File "))
+
+
+def group(dumps_by_node: Mapping[str, Mapping[str, Any]]) -> list[Group]:
+    """The smallest group first."""
+    members: dict[tuple[int, tuple[str, ...], bool], dict[int, str]] = {}
+    for node, ranks in dumps_by_node.items():
+        for rank, seen in ranks.items():
+            members.setdefault((seen["step"], main_thread(seen["dump"]), seen["stopped"]), {})[int(rank)] = (
+                node
+            )
+    groups = [Group(nodes, *key) for key, nodes in members.items()]
+    return sorted(groups, key=lambda group: (len(group.nodes_by_rank), min(group.nodes_by_rank)))
+
+
+def odd_one(groups: list[Group]) -> Group | None:
+    """The group that the others are most likely waiting for, or None where nothing tells them apart."""
+
+    def suspicion(group: Group) -> tuple[bool, bool, int, bool]:
+        # Between equal groups, the one that reached the step's end skipped the others' collective.
+        return not group.frames, not group.waits_for_others, -len(group.nodes_by_rank), group.between_steps
+
+    ranked = sorted(groups, key=suspicion, reverse=True)
+    if len(ranked) == 1:
+        return ranked[0] if len(ranked[0].nodes_by_rank) == 1 else None
+    return ranked[0] if ranked and suspicion(ranked[0]) > suspicion(ranked[1]) else None
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    spans: list[list[int]] = []
+    for rank in (ordered := sorted(ranks)):
+        if spans and spans[-1][1] == rank - 1:
+            spans[-1][1] = rank
+        else:
+            spans.append([rank, rank])
+    listed = ",".join(str(first) if first == last else f"{first}-{last}" for first, last in spans)
+    return f"rank{'s' if len(ordered) > 1 else ''} {listed}"
+
+
+def name_nodes(nodes: Collection[str]) -> str:
+    return ", ".join(nodes) if len(nodes) < 5 else f"{len(nodes)} nodes"
+
+
+def headline(group: Group) -> str:
+    nodes = sorted(set(group.nodes_by_rank.values()))
+    return f"{name_ranks(group.nodes_by_rank)} on {name_nodes(nodes)}"
+
+
+def render(groups: list[Group]) -> str:
+    lines = []
+    for group in groups:
+        lines.append(f"{headline(group)}, after step {group.step} (innermost call first):")
+        silence = "stopped by a signal" if group.stopped else "gave no stack: stuck in the kernel or a driver"
+        lines += [f"    {frame}" for frame in group.frames or [silence]]
+    return "\n".join(lines)

@@ -1,0 +1,58 @@
+"""A run's state, from its own records and from Slurm, which knows what a dead or queued job cannot write."""
+
+from dataclasses import dataclass
+
+from slurmkit.core.history import Action, Attempt, End
+from slurmkit.core.owners import Owner
+from slurmkit.core.slurm import QueuedJob
+
+_STATE_BY_ACTION: dict[str, str] = {Action.FAIL: "failed", Action.STOP: "stopped", Action.PAUSE: "paused"}
+
+
+@dataclass(frozen=True)
+class Evidence:
+    owner: Owner | None
+    last: Attempt | None
+    supervisor_lives: bool = False
+    slurm_answered: bool = True
+    job: QueuedJob | None = None
+    accounted_state: str | None = None  # From sacct, for a job that the controller has forgotten.
+
+
+def state_of(evidence: Evidence) -> tuple[str, str]:
+    """One of pending, running, paused, finished, failed and stopped; and a note that explains it."""
+    owner, last, job = evidence.owner, evidence.last, evidence.job
+    # An owner with no process is a submission, so whatever the last attempt says came before it.
+    current = last if last and not last.reopened and not (owner and owner.pid is None) else None
+    outcome, decision = (current.outcome, current.decision) if current else (None, None)
+    if outcome and outcome.end == End.FINISHED:
+        return "finished", ""
+    if outcome and decision and decision.action in _STATE_BY_ACTION and (not owner or owner.released):
+        return _STATE_BY_ACTION[decision.action], "; ".join(filter(None, [outcome.detail, decision.reason]))
+    if owner is None:
+        return "pending", "it has not been started"
+    if owner.job_id is None:
+        if evidence.supervisor_lives and not owner.released:
+            return "running", ""
+        return "failed", "its supervisor died"
+    requeued = decision is not None and decision.action == Action.REQUEUE
+    if not evidence.slurm_answered:
+        waiting = requeued or owner.pid is None
+        return (
+            "pending" if waiting else "running",
+            "Slurm did not answer, so this is what the run last recorded",
+        )
+    if job and not job.ended:
+        leaving = job.state == "COMPLETING" and job.restart_count > owner.restart_count
+        waiting = leaving or job.state.startswith(("PENDING", "REQUEUE", "CONFIGURING", "SPECIAL_EXIT"))
+        return "pending" if waiting else "running", ""
+    ending = job.state if job else evidence.accounted_state
+    # sacct can say REQUEUED for ever of a job that was cancelled while it waited.
+    if ending in ("CANCELLED", "REQUEUED", "PENDING") or (ending is None and (requeued or owner.pid is None)):
+        return "stopped", "the job was cancelled" if ending else "the job has left the queue"
+    if ending == "PREEMPTED":
+        return "paused", "the job was preempted and not requeued"
+    return (
+        "failed",
+        f"the job ended as {ending}" if ending else "the job is gone, and Slurm has no record of why",
+    )

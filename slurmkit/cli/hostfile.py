@@ -1,0 +1,17 @@
+import click
+
+
+@click.command()
+@click.option("--procs-per-node", type=click.IntRange(min=1), metavar="N", help="Give every node N slots.")
+def hostfile(procs_per_node: int | None) -> None:
+    """Print this allocation's DeepSpeed hostfile.
+
+    Each node has as many slots as the job has GPUs there.
+    """
+    from slurmkit.compute.allocation import Allocation, slots_by_node
+    from slurmkit.compute.launchers import hostfile_text
+    from slurmkit.core.errors import UsageError
+
+    if (allocation := Allocation.current()) is None:
+        raise UsageError("there is no Slurm allocation here", "Run this in a batch script or under salloc.")
+    click.echo(hostfile_text(slots_by_node(allocation, procs_per_node)), nl=False)

@@ -1,0 +1,95 @@
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+# Options stop at the script's name, so that everything after it is the script's.
+SCRIPT_TAKES_THE_REST = {"allow_interspersed_args": False}
+
+
+class ScriptCommand(click.Command):
+    """A command that ends in `SCRIPT [ARGS]...` or `-m MODULE [ARGS]...`."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        options = [param for param in self.params if isinstance(param, click.Option)]
+        takes_value = {name for option in options if not option.is_flag for name in option.opts}
+        index = 0
+        while index < len(args) and args[index].startswith("-") and args[index] not in ("-m", "--"):
+            index += 2 if args[index] in takes_value else 1
+        if args[index : index + 1] == ["-m"]:
+            args = [*args[:index], "--", *args[index:]]
+        return super().parse_args(ctx, args)
+
+
+def workload_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    options = [
+        click.option(
+            "--launcher",
+            type=click.Choice(["direct", "torchrun", "deepspeed", "exec"]),
+            help="What starts the ranks. exec runs any command once on each node.  [default: direct]",
+        ),
+        click.option(
+            "--procs-per-node",
+            type=click.IntRange(min=1),
+            metavar="N",
+            help="Ranks on each node.  [default: one for each GPU]",
+        ),
+        click.option(
+            "--run-dir",
+            type=click.Path(file_okay=False, path_type=Path),
+            help="The run's directory. The same one with the same command continues that run.",
+        ),
+        click.option(
+            "--hang-timeout", metavar="TIME", help="Restart after this long without progress, such as 15m."
+        ),
+        click.option(
+            "--max-restarts",
+            type=click.IntRange(min=0),
+            metavar="N",
+            help="Restarts in a row without a new checkpoint.  [default: 3, for a script with a Loop]",
+        ),
+        click.option(
+            "--forward-signal",
+            metavar="SIG",
+            help="Hand the warning, as this signal, to a script that has its own checkpoint code.",
+        ),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+@click.command(cls=ScriptCommand, context_settings=SCRIPT_TAKES_THE_REST)
+@workload_options
+@click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="SCRIPT|-m MODULE [ARGS]...")
+def run(
+    command: tuple[str, ...],
+    launcher: str | None,
+    procs_per_node: int | None,
+    run_dir: Path | None,
+    hang_timeout: str | None,
+    max_restarts: int | None,
+    forward_signal: str | None,
+) -> None:
+    """Supervise a script, in an allocation or on this machine.
+
+    Starts the ranks, has them save when warned, restarts them after a fault and requeues the job. Exits
+    with the failing rank's own code, or with 75 if the run is paused or stopped.
+    """
+    import signal
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])  # Held until the supervisor listens.
+    from slurmkit.compute.supervisor import supervise
+    from slurmkit.core.units import parse_duration
+    from slurmkit.core.workload import Workload, parse_signal
+
+    workload = Workload(
+        command=command,
+        launcher=launcher or "direct",
+        procs_per_node=procs_per_node,
+        hang_timeout_s=None if hang_timeout is None else parse_duration(hang_timeout, "--hang-timeout"),
+        max_restarts=max_restarts,
+        forward_signal=None if forward_signal is None else parse_signal(forward_signal, "--forward-signal"),
+    )
+    raise SystemExit(supervise(workload, run_dir))

@@ -1,0 +1,147 @@
+"""What happens in each of a job's Python processes before its script starts."""
+
+import atexit
+import faulthandler
+import os
+import signal
+import sys
+import time
+from types import FrameType, TracebackType
+from typing import Any
+
+from slurmkit.compute.imports import after_import
+from slurmkit.core import shield
+from slurmkit.core.errors import SlurmkitError, say
+from slurmkit.core.link import Link, Stage, attach, link_dir
+
+RANK_PID_VARIABLE = "SLURMKIT_RANK_PID"
+
+
+def start() -> None:
+    is_rank = os.environ.get("RANK", "").isdigit() and (
+        os.environ.get(RANK_PID_VARIABLE, str(os.getpid())) == str(os.getpid())  # Equal after an exec.
+    )
+    if link_dir() is None:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, shield.WARNINGS)
+    elif is_rank and (link := attach(int(os.environ["RANK"]))):
+        _become_rank(link)
+    else:
+        shield.shield_worker()
+
+
+def _become_rank(link: Link) -> None:
+    os.environ[RANK_PID_VARIABLE] = str(link.pid)
+    os.environ[shield.FAMILY_VARIABLE] = f"{os.environ.get(shield.FAMILY_VARIABLE, '')} {link.pid}"
+    faulthandler.enable()
+    _take_signals(link, link.folder.read_launch()["workload"]["forward_signal"])
+    _report_exceptions(link)
+    counter = _StepCounter(link)
+    allocated = os.environ.get("CUDA_VISIBLE_DEVICES", "") if os.environ.get("SLURM_GPUS_ON_NODE") else ""
+    after_import("torch", lambda torch: _check_gpus(torch, allocated, link.rank))
+    after_import("torch.optim.optimizer", counter.watch_torch)
+    after_import("deepspeed.runtime.engine", counter.watch_deepspeed)
+
+
+def _take_signals(link: Link, forwarded: str | None) -> None:
+    def die_unless_shielded(number: int, _frame: FrameType | None) -> None:
+        nothing_to_save = link.pulse.stage in (Stage.NO_LOOP, Stage.AFTER_LOOP)
+        if os.getpid() != link.pid or (nothing_to_save and link.folder.ending.exists()):
+            signal.signal(number, signal.SIG_DFL)
+            os.kill(os.getpid(), number)
+
+    def report_exit_by_own_handler() -> None:
+        # Exit code 0 from a script's own TERM handler does not mean that its work is done.
+        handler = signal.getsignal(signal.SIGTERM)
+        own = callable(handler) and getattr(handler, "then", None) is not die_unless_shielded
+        unfinished = link.pulse.stage != Stage.AFTER_LOOP
+        if os.getpid() == link.pid and own and unfinished and link.folder.got_term.exists():
+            link.send("left")
+
+    for number in shield.WARNINGS:
+        shield.listen(number, die_unless_shielded)
+    if forwarded:  # The agent holds the signal back until it sees that the script has a handler.
+        signal.signal(signal.Signals[f"SIG{forwarded}"], signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, shield.WARNINGS)
+    atexit.register(report_exit_by_own_handler)
+
+
+def _report_exceptions(link: Link) -> None:
+    print_traceback = sys.excepthook
+
+    def report(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        raised_at = time.time()
+        if isinstance(error, SlurmkitError):
+            say(f"error: {error}")
+        else:
+            print_traceback(kind, error, trace)
+        if os.getpid() == link.pid:
+            link.send(
+                "raised",
+                t=raised_at,
+                error_types=" ".join(base.__name__ for base in kind.__mro__[:-3] or [kind]),
+                message=" ".join(str(getattr(error, "message", error))[:2000].split()),
+                place=_place(trace),
+            )
+
+    sys.excepthook = report
+
+
+def _place(trace: TracebackType | None) -> str:
+    """The innermost line that is the user's own, if any is."""
+    own = innermost = ""
+    libraries = (sys.prefix + "/lib", sys.base_prefix + "/lib", __file__.rsplit("/", 2)[0] + "/", "<")
+    while trace:
+        file = trace.tb_frame.f_code.co_filename
+        innermost = f"{file.rpartition('/')[2]}:{trace.tb_lineno}"
+        if not file.startswith(libraries) and "site-packages" not in file:
+            own = innermost
+        trace = trace.tb_next
+    return own or innermost
+
+
+class NoGpuError(SlurmkitError):
+    """torch is built for GPUs and sees none of those that Slurm gave."""
+
+
+def _check_gpus(torch: Any, allocated: str, rank: int) -> None:
+    if not allocated or os.environ.get("CUDA_VISIBLE_DEVICES") != allocated:
+        return
+    if torch.version.cuda is None and torch.version.hip is None:
+        if rank == 0:
+            say(f"warning: this job has GPUs, but torch {torch.__version__} is built for the CPU alone")
+    elif torch.cuda.device_count() == 0:  # Counted through NVML, which leaves forking safe.
+        raise NoGpuError(
+            f"no-gpu: No CUDA GPUs are available to torch on {os.uname().nodename}, "
+            f"though Slurm gave this job GPUs {allocated}",
+            f"Check that nvidia-smi works there, and that its driver supports CUDA {torch.version.cuda}.",
+        )
+
+
+class _StepCounter:
+    """Counts the optimizer steps of a script that has no Loop."""
+
+    def __init__(self, link: Link) -> None:
+        self.link = link
+        self.steps_by_optimizer: dict[int, int] = {}
+        self.handle: Any = None
+
+    def watch_torch(self, optimizers: Any) -> None:
+        self.handle = optimizers.register_optimizer_step_post_hook(self._after_torch_step)
+
+    def _after_torch_step(self, optimizer: object, *_: object) -> None:
+        if self.link.pulse.stage == Stage.NO_LOOP:
+            steps = self.steps_by_optimizer
+            steps[id(optimizer)] = steps.get(id(optimizer), 0) + 1
+            self.link.beat(Stage.NO_LOOP, max(self.link.pulse.step, steps[id(optimizer)]))
+
+    def watch_deepspeed(self, module: Any) -> None:
+        step = module.DeepSpeedEngine.step
+
+        def step_and_count(engine: Any, *args: Any, **kwargs: Any) -> Any:
+            self.handle.remove()  # ZeRO steps the inner optimizer once for each of its partitions.
+            result = step(engine, *args, **kwargs)
+            if self.link.pulse.stage == Stage.NO_LOOP:
+                self.link.beat(Stage.NO_LOOP, engine.global_steps)
+            return result
+
+        module.DeepSpeedEngine.step = step_and_count

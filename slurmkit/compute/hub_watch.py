@@ -1,0 +1,159 @@
+"""Inside a rank: keeps each hub revision at the commit that the run began with, and names what is missing."""
+
+import functools
+import inspect
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+from slurmkit.compute.imports import after_import
+from slurmkit.core import hub
+from slurmkit.core.errors import SlurmkitError, say
+from slurmkit.core.files import read_json
+from slurmkit.core.hub_datasets import exact_builder
+from slurmkit.core.repos import Repo, is_commit, is_repo_name
+
+_LOADERS = {"from_pretrained", "pipeline", "load_dataset", "hf_hub_download", "snapshot_download"}
+
+
+class HubMissError(SlurmkitError):
+    """The script asked for something that was not prefetched."""
+
+
+def describe_miss(cache: hub.Cache, repo: Repo, commit: str | None, file: str | None) -> HubMissError | None:
+    """None where the repository has no such file: libraries try many optional ones."""
+    what, command = str(repo), repo.command()
+    if commit and file and cache.snapshot(repo, commit).is_dir():
+        listing = (read_json(cache.receipt(repo, commit)) or {}).get("listing")
+        if listing is not None and file not in listing:
+            return None
+        if listing:
+            what, command = f"{file} of {repo}", repo.command("--include", file)
+    hint = f"This job reads {cache.hub}."
+    known = read_json(hub.known_caches(os.environ)) or {}
+    if others := [path for path in known if path != str(cache.hub) and Path(path, repo.folder_name).is_dir()]:
+        hint += f" An earlier prefetch put it in {others[-1]}: submit with HF_HUB_CACHE set to that."
+    elif not commit and (held := _revisions_held(cache, repo)):
+        hint += f" It has other revisions, which load with revision=: {', '.join(held[:5])}."
+    return HubMissError(f"offline-miss: {what} is not in the cache. On a login node, run: {command}", hint)
+
+
+def _revisions_held(cache: hub.Cache, repo: Repo) -> list[str]:
+    folder = cache.hub / repo.folder_name
+    refs = [str(path.relative_to(folder / "refs")) for path in folder.glob("refs/**/*") if path.is_file()]
+    return sorted(refs or (path.name for path in folder.glob("snapshots/*")))
+
+
+class Watch:
+    def __init__(self, run_dir: Path, speaks: bool) -> None:
+        self.run_dir, self.speaks = run_dir, speaks
+        self.commits: dict[tuple[Path, Repo], str] = {}
+        self.miss: HubMissError | None = None
+        self.said: set[str] = set()
+
+    def install(self) -> None:
+        after_import(
+            "huggingface_hub.file_download", self._wrapper("hf_hub_download", "try_to_load_from_cache")
+        )
+        after_import("huggingface_hub._snapshot_download", self._wrapper("snapshot_download"))
+        after_import("huggingface_hub.hf_api", lambda api: self._wrapper("resolve_revision")(api.HfApi))
+        after_import("datasets.load", self._watch_datasets)
+        sys.excepthook = functools.partial(self._report, sys.excepthook)
+
+    def _say(self, message: str) -> None:
+        if self.speaks and message not in self.said:
+            self.said.add(message)
+            say(message)
+
+    def commit(self, cache: hub.Cache, repo: Repo) -> str | None:
+        """What the revision means in this run. None until the cache has it."""
+        key = (cache.hub, replace(repo, config=None, arguments=()))
+        if is_commit(repo.revision) or key in self.commits:
+            return self.commits.get(key, repo.revision)
+        now = cache.commit(repo)
+        first = hub.pinned(self.run_dir, repo) or (now and hub.pin(self.run_dir, repo, now))
+        if first and now and first != now:
+            if cache.snapshot(repo, first).is_dir():
+                self._say(f"{repo} is now {now:.8} in the cache. This run keeps {first:.8}, as it began.")
+            else:
+                self._say(
+                    f"warning: {repo} moved. This run began with {first:.8}, which has left the cache, and "
+                    f"goes on with {now:.8}. To go back: {replace(repo, revision=first).command()}"
+                )
+                first = now
+        if first:
+            self.commits[key] = first
+        return first or None
+
+    def _missed(self, cache: hub.Cache, repo: Repo, commit: str | None, file: str | None = None) -> None:
+        if commit and cache.commit(repo) != commit:  # A plain prefetch would fill another commit.
+            repo = replace(repo, revision=commit)
+        self.miss = describe_miss(cache, repo, commit, file) or self.miss
+
+    def _wrapper(self, *names: str) -> Callable[[Any], None]:
+        def wrap(owner: Any) -> None:
+            for name in filter(functools.partial(hasattr, owner), names):
+                setattr(owner, name, self._watched(getattr(owner, name)))
+
+        return wrap
+
+    def _watched(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        positional = list(inspect.signature(function).parameters)
+
+        @functools.wraps(function)
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            from huggingface_hub import constants, errors
+
+            given = dict(zip(positional, args, strict=False)) | kwargs
+            name, revision = str(given.get("repo_id")), given.get("revision") or "main"
+            if not is_repo_name(name) or "revision" in positional[: len(args)] or given.get("local_dir"):
+                return function(*args, **kwargs)
+            repo = Repo(name, given.get("repo_type") or "model", str(revision))
+            folder = Path(given.get("cache_dir") or constants.HF_HUB_CACHE).expanduser()
+            cache = hub.Cache(folder, folder, "the script")
+            # Online, the first use must reach the hub, which decides what the name means.
+            settled = constants.HF_HUB_OFFLINE or hub.pinned(self.run_dir, repo)
+            commit = self.commit(cache, repo) if settled else None
+            resolves = function.__name__ == "resolve_revision"
+            try:
+                result = function(*args, **kwargs | ({"revision": commit} if commit and not resolves else {}))
+            except errors.LocalEntryNotFoundError:
+                if constants.HF_HUB_OFFLINE:
+                    file = "/".join(filter(None, (given.get("subfolder"), given.get("filename"))))
+                    self._missed(cache, repo, commit, file or None)
+                raise
+            if not settled and function.__name__ != "try_to_load_from_cache":
+                self.commit(cache, repo)
+            if resolves and commit:  # It keeps its name, which transformers also asks of an adapter's base.
+                result.resolved = commit
+            return result
+
+        return watched
+
+    def _watch_datasets(self, load: Any) -> None:
+        from datasets import config
+
+        cache = replace(hub.find_cache(), datasets=Path(config.HF_DATASETS_CACHE))
+        commit = functools.partial(self.commit, cache)
+        load.load_dataset_builder = exact_builder(
+            load.load_dataset_builder, cache, commit, lambda repo: self._missed(cache, repo, commit(repo))
+        )
+
+    def _report(
+        self,
+        then: Callable[..., Any],
+        kind: type[BaseException],
+        error: BaseException,
+        trace: TracebackType | None,
+    ) -> None:
+        """The libraries hide the miss behind errors of their own, which name neither repository nor cache."""
+        loading = _LOADERS & {frame.f_code.co_name for frame, _ in traceback.walk_tb(trace)}
+        if self.miss and loading and isinstance(error, OSError | ValueError | TypeError | AttributeError):
+            traceback.print_exception(error)
+            kind, error = HubMissError, self.miss
+        then(kind, error, trace)

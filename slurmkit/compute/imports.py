@@ -1,0 +1,42 @@
+"""Acts on a library when the script imports it, and not before: scripts set variables first."""
+
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+
+def after_import(module_name: str, callback: Callable[[Any], None]) -> None:
+    """Call `callback` with the module, as soon as the module has run."""
+    if module_name in sys.modules:
+        callback(sys.modules[module_name])
+    else:
+        sys.meta_path.insert(0, _Finder(module_name, callback))
+
+
+class _Finder:
+    def __init__(self, module_name: str, callback: Callable[[Any], None]) -> None:
+        self.module_name = module_name
+        self.callback = callback
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name != self.module_name:
+            return None
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
+        loader: Any = spec and spec.loader
+        if loader is None:
+            return spec
+        execute = loader.exec_module
+
+        def execute_then_call(module: ModuleType) -> None:
+            loader.exec_module = execute
+            execute(module)
+            self.module_name = ""  # Not removed, since another thread may be walking sys.meta_path.
+            self.callback(module)
+
+        loader.exec_module = execute_then_call
+        return spec

@@ -1,0 +1,109 @@
+"""Turns signals, requests and the time limit into one question: should the ranks pause, and why?"""
+
+import math
+import signal
+import threading
+import time
+from queue import SimpleQueue
+
+from slurmkit.compute.allocation import Allocation
+from slurmkit.compute.channel import Message
+from slurmkit.compute.clock import Clock
+from slurmkit.core.errors import say
+from slurmkit.core.slurm import QueuedJob
+from slurmkit.core.units import format_duration
+
+_SIGNALS = (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+
+
+class Interruptions:
+    def __init__(self, allocation: Allocation | None) -> None:
+        self.allocation = allocation
+        self.inbox: SimpleQueue[Message] = SimpleQueue()
+        self.clock = Clock()
+        self.job: QueuedJob | None = None  # As last seen.
+        self.warning: str | None = None
+        self.instant = False
+        self.ending = False  # TERM or Ctrl-C has reached the supervisor itself.
+        self.impatient = False  # A second Ctrl-C.
+        self._looking = threading.Lock()
+        self._looked_at = -math.inf
+        self._limit_s = math.inf
+        for number in _SIGNALS:
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Respect nohup.
+                signal.signal(
+                    number, lambda number, _: self.inbox.put({"kind": "own-signal", "number": number})
+                )
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
+
+    def look(self) -> QueuedJob | None:
+        """Ask Slurm about the job. This blocks for as long as a stalled controller likes."""
+        job = self.allocation.look_up() if self.allocation else None
+        if job and job.state in ("RUNNING", "SIGNALING"):
+            self.clock.start, self.clock.end = job.start_time or -math.inf, job.end_time or math.inf
+            if not job.preempted:
+                self._limit_s = self.clock.limit_s
+        self.job, self._looked_at = job or self.job, time.time()
+        return job
+
+    def _look_soon(self) -> None:
+        def look() -> None:
+            try:
+                self.look()
+            finally:
+                self._looking.release()
+
+        if self._looking.acquire(blocking=False):
+            threading.Thread(target=look, daemon=True).start()
+
+    def on_own_signal(self, number: int) -> None:
+        if number == signal.SIGUSR1:
+            self._on_usr1()
+            return
+        self.impatient = self.ending and number == signal.SIGINT
+        self.ending = True
+        if self.allocation and number == signal.SIGTERM:
+            self.clock.terminate(time.time())
+        self.warn("stop" if number == signal.SIGINT and self.allocation else "terminated")
+
+    def on_agent_signal(self, number: int) -> None:
+        """Preemption tells only the steps, and moves the job's end forward."""
+        if number == signal.SIGUSR1:
+            self._on_usr1()
+        elif self.warning in (None, "signal"):
+            self.warning = "preempted" if self.allocation else "terminated"
+            self._look_soon()
+
+    def _on_usr1(self) -> None:
+        if self.warning or not self.allocation:
+            self.warn("signal")
+            return
+        self._look_soon()  # It may stand in for a preemption's TERM.
+        instant = self.clock.is_instant(time.time())
+        if instant and (lead_s := self.allocation.warning_lead_s() or 0) >= self._limit_s:
+            say(
+                f"warning: --signal asks for the warning {lead_s} s before the end, but the limit is only "
+                f"{format_duration(self.clock.limit_s)}, so it came at once. Ignoring it, and pausing "
+                f"{format_duration(self.clock.end - self.clock.own_warning_at)} before the end instead. "
+                "Raise --time, or lower N in --signal=B:USR1@N."
+            )
+        else:
+            self.instant = instant
+            self.warn("signal")
+
+    def warn(self, cause: str) -> None:
+        if self.warning is None or cause == "stop":
+            self.warning = cause
+
+    def tick(self) -> None:
+        due = self.clock.own_warning_at
+        if self.warning is None and time.time() >= due:
+            if self._looked_at < due:  # The limit may have been raised.
+                self._look_soon()
+            else:
+                self.warn("time-limit")
+        elif self.allocation and self.job is None and time.time() - self._looked_at > 30:
+            self._look_soon()
+
+    def clear(self) -> None:
+        self.warning, self.instant = None, False

@@ -1,0 +1,65 @@
+"""The parent of one rank, and what a launcher starts in its place.
+
+Launchers rewrite arguments and GPU lists, mix the ranks' output, and lose exit codes. The keeper starts the
+real command untouched, gives it its own output pipes, and tells the agent how it ended.
+"""
+
+import os
+import shutil
+import signal
+import threading
+import time
+from pathlib import Path
+
+from slurmkit.compute import processes
+from slurmkit.core.link import LinkDir, link_dir
+from slurmkit.core.shield import WARNINGS
+
+BOOT_FOLDER = Path(__file__).with_name("boot")
+
+
+def main() -> None:
+    folder = link_dir()
+    assert folder, "the keeper is started by slurmkit's agent"
+    launch = folder.read_launch()
+    workload = launch["workload"]
+    rank = None if workload["launcher"] == "exec" else int(os.environ["RANK"])
+    env = {**os.environ}
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(BOOT_FOLDER), env.get("PYTHONPATH")]))
+    command = launch["command"]
+    if workload["launcher"] == "deepspeed":
+        command = [*command, f"--local_rank={env['LOCAL_RANK']}"] if launch["wants_local_rank"] else command
+        env.pop("CUDA_VISIBLE_DEVICES", None)  # deepspeed has set it to 0..n-1, which may be another job's.
+        env.update(launch["gpu_list"])
+    blocked = set(WARNINGS)
+    if rank is None and workload["forward_signal"] == "USR1":
+        blocked.remove(signal.SIGUSR1)  # The command may be a shell script with a trap.
+    processes.adopt_orphans()
+    try:
+        pid = processes.spawn(command, env, folder.output(rank, 1), folder.output(rank, 2), blocked)
+    except OSError as error:
+        folder.send("exited", rank=rank, code=127, t=time.time(), message=f"{command[0]}: {error.strerror}")
+        return
+    folder.send("started", rank=rank, pid=pid, keeper=os.getpid())
+    threading.Thread(target=_die_with_agent, args=(folder,), daemon=True).start()
+    try:
+        while (ended := os.wait())[0] != pid:
+            pass  # An adopted orphan.
+    except ChildProcessError:
+        return
+    folder.send("exited", rank=rank, code=os.waitstatus_to_exitcode(ended[1]), t=time.time())
+    processes.kill_descendants()
+
+
+def _die_with_agent(folder: LinkDir) -> None:
+    try:
+        lifeline = os.open(folder.lifeline, os.O_RDONLY | os.O_NONBLOCK)
+        os.set_blocking(lifeline, True)
+        os.read(lifeline, 1)
+    finally:
+        shutil.rmtree(folder.path, ignore_errors=True)
+        processes.kill_descendants()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,212 @@
+"""The supervisor: the one owner of a run's restarts and requeues."""
+
+import itertools
+import os
+import re
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from slurmkit.compute import attempt, policy
+from slurmkit.compute.allocation import Allocation
+from slurmkit.compute.interruptions import Interruptions
+from slurmkit.compute.policy import JobState, Situation
+from slurmkit.compute.requeue import requeue
+from slurmkit.core import catalog, history, hub, owners
+from slurmkit.core.errors import SlurmError, UsageError, say
+from slurmkit.core.history import Action, Attempt, Decision, End, Outcome, Progress
+from slurmkit.core.rundir import RunDir
+from slurmkit.core.secrets import redact_command
+from slurmkit.core.workload import Workload
+
+EXIT_PAUSED = 75
+_RELAUNCH_DELAY_S = 3
+
+
+def supervise(workload: Workload, run_dir: Path | None = None, name: str | None = None) -> int:
+    """Run the workload until it finishes, fails or needs another allocation. Returns an exit code."""
+    interruptions = Interruptions(Allocation.current())
+    workload.check()
+    name = name or _job_name() or workload.default_name
+    run = RunDir(run_dir.resolve()) if run_dir else _default_run(name, workload, interruptions.allocation)
+    run.create(name, workload)
+    if not _same_command(run, workload):
+        raise UsageError(
+            f"{run.path} belongs to another command: {' '.join(run.job()['command'])}",
+            "Choose another --run-dir, or change that run's arguments with `slurmkit resume`.",
+        )
+    me = owners.this_process()
+    previous = owners.claim(run, me)
+    catalog.remember(run)
+    supervisor = _Supervisor(run, workload, interruptions)
+    decision = None
+    try:
+        came_back = me.restart_count > 0 and previous is not None and previous.job_id == me.job_id
+        decision = supervisor.run(came_back)
+    finally:
+        if decision is None or decision.action != Action.REQUEUE:
+            owners.release(run, me)
+    return supervisor.conclude(decision)
+
+
+def _job_name() -> str | None:
+    name = os.environ.get("SLURM_JOB_NAME")
+    return None if name in ("wrap", "bash", "interactive", "sbatch") else name
+
+
+def _same_command(run: RunDir, workload: Workload) -> bool:
+    return tuple(run.job()["command"]) == redact_command(workload.command)
+
+
+def _default_run(name: str, workload: Workload, allocation: Allocation | None) -> RunDir:
+    """A requeued job finds its own run again. Anything else gets a new one, even if a job id is reused."""
+    stem = catalog.folder_name(name, allocation.job_id if allocation else time.strftime("%Y%m%d-%H%M%S"))
+    candidates = (
+        catalog.runs_dir().resolve() / (f"{stem}.{n}" if n > 1 else stem) for n in itertools.count(1)
+    )
+    own = None
+    for run in map(RunDir, candidates):
+        if run.exists():
+            own = run if allocation and allocation.restart_count and _same_command(run, workload) else own
+        elif own:
+            return own
+        else:
+            try:
+                run.path.mkdir(parents=True)
+            except FileExistsError:
+                continue
+            except OSError:
+                pass  # `create` explains it.
+            break
+    return run
+
+
+class _Supervisor:
+    def __init__(self, run: RunDir, workload: Workload, interruptions: Interruptions) -> None:
+        self.run_dir, self.workload, self.interruptions = run, workload, interruptions
+        self.allocation = interruptions.allocation
+        self.history = history.read_history(run)
+        source = workload.source()
+        self.mentions_loop = "slurmkit" in source and bool(re.search(r"\bLoop\b|Callback\b", source))
+        self.env = {**os.environ, **hub.job_environment(os.environ, in_slurm=self.allocation is not None)}
+
+    def run(self, came_back: bool) -> Decision:
+        say(f"run directory: {self.run_dir.path}")
+        self.interruptions.look()
+        if verdict := self._take_over(came_back):
+            return verdict
+        while True:
+            self._attempt()
+            decision = self._decide()
+            if decision.action != Action.RESTART:
+                return self._requeue(decision) if decision.action == Action.REQUEUE else decision
+            say(f"restarting{' inside this allocation' if self.allocation else ''}{_because(decision)}")
+            self.interruptions.clear()
+            if self._last.end == End.NOT_LAUNCHED:
+                time.sleep(_RELAUNCH_DELAY_S)
+
+    @property
+    def _last(self) -> Outcome:
+        return self.history[-1].outcome or Outcome(End.VANISHED)
+
+    def _take_over(self, came_back: bool) -> Decision | None:
+        """Close what the previous supervisor left open. Returns a decision if nothing is to be launched."""
+        if not self.history:
+            return None
+        folder, last = self.run_dir.attempts()[-1], self.history[-1]
+        if last.outcome is None:
+            self._end(Outcome(End.VANISHED, "the last attempt's supervisor was killed, or its node died"))
+        if last.reopened:
+            return None
+        if self._last.end == End.FINISHED:
+            say("this run has already finished; `slurmkit resume` can extend it")
+            return Decision(Action.FINISH)
+        if came_back and last.decision is None:
+            decision = self._decide()
+            return decision if decision.action in (Action.FAIL, Action.STOP) else None
+        if came_back and last.decision and last.decision.rerun_expected:
+            return self._record(replace(last.decision, rerun_expected=False))
+        if not came_back or (last.decision and last.decision.action not in (Action.REQUEUE, Action.RESTART)):
+            history.record_reopening(folder)
+            self.history[-1] = replace(self.history[-1], reopened=True)
+        return None
+
+    def _attempt(self) -> None:
+        earlier = list(self.history)
+        failures = sum(
+            one.outcome is None or one.outcome.end not in (End.PAUSED, End.FINISHED) for one in earlier
+        )
+        plan = attempt.Plan(
+            run=self.run_dir,
+            folder=self.run_dir.new_attempt(),
+            workload=self.workload,
+            env=self.env,
+            for_ranks={"failures": failures, "runtime_s": sum(one.progress.runtime_s for one in earlier)},
+            resumes=lambda progress: policy.resumes([*earlier, Attempt(None, progress)], self._situation()),
+        )
+        try:
+            outcome, progress = attempt.Attempt(plan, self.interruptions).run()
+        except SlurmError as error:
+            outcome, progress = Outcome(End.NOT_LAUNCHED, error.message), Progress()
+        self.history.append(Attempt(None, progress))
+        self._end(outcome)
+
+    def _end(self, outcome: Outcome) -> None:
+        self.history[-1] = replace(self.history[-1], outcome=outcome)
+        history.record_end(self.run_dir.attempts()[-1], outcome, self.history[-1].progress)
+        say(outcome.detail)
+
+    def _situation(self) -> Situation:
+        job = self.interruptions.job
+        return Situation(
+            state=self.allocation.state_of(job) if self.allocation else JobState.RUNNING,
+            in_slurm=self.allocation is not None,
+            can_requeue=job.requeueable if job else os.environ.get("ENVIRONMENT") == "BATCH",
+            seconds_left=self.interruptions.clock.end - time.time(),
+            node_count=len(self.allocation.nodes) if self.allocation else 1,
+            max_restarts=self.workload.max_restarts,
+            forwards_signal=self.workload.forward_signal is not None,
+            mentions_loop=self.mentions_loop,
+        )
+
+    def _decide(self) -> Decision:
+        if self._last.end != End.FINISHED:
+            self.interruptions.look()
+        situation = self._situation()
+        decision = policy.decide(self.history, situation)
+        final = decision.action in (Action.FAIL, Action.STOP)
+        slurm_requeues = situation.state in (JobState.REQUEUED, JobState.PREEMPTED)
+        return self._record(replace(decision, rerun_expected=final and slurm_requeues))
+
+    def _record(self, decision: Decision) -> Decision:
+        self.history[-1] = replace(self.history[-1], decision=decision)
+        history.record_decision(self.run_dir.attempts()[-1], decision)
+        return decision
+
+    def _requeue(self, decision: Decision) -> Decision:
+        assert self.allocation
+        say(f"requeueing job {self.allocation.job_id}{_because(decision)}")
+        lost = self._last.nodes if self._last.end == End.NODE_LOST else []
+        state = requeue(self.allocation, decision.exclude, lost)
+        if state == JobState.REQUEUED:
+            return decision
+        if state == JobState.CANCELLED:
+            return self._record(Decision(Action.STOP, "the job was cancelled"))
+        return self._record(Decision(Action.PAUSE, "Slurm did not requeue the job"))
+
+    def conclude(self, decision: Decision) -> int:
+        again = f"`slurmkit resume {self.run_dir.path.name}`"
+        if not self.allocation:
+            again = f"the same command and --run-dir {self.run_dir.path}"
+        if decision.action == Action.FAIL:
+            say(f"failed: {self._last.detail}{_because(decision)}")
+            return self._last.exit_code or 1
+        if decision.action in (Action.PAUSE, Action.STOP):
+            state = "paused" if decision.action == Action.PAUSE else "stopped"
+            say(f"{state}{_because(decision)}. Continue with {again}")
+            return EXIT_PAUSED
+        return 0
+
+
+def _because(decision: Decision) -> str:
+    return f"; {decision.reason}" if decision.reason else ""

@@ -1,0 +1,106 @@
+"""Adds up the agents' reports into an attempt's progress and outcome. Pure."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from slurmkit.compute.channel import Message
+from slurmkit.compute.faults import Failure, crash
+from slurmkit.core.files import from_fields
+from slurmkit.core.history import End, Fault, Outcome, Progress
+
+_LAUNCH_PATIENCE_S = 120  # A node's first Python start on cold shared storage is slow.
+
+
+class Tally:
+    def __init__(self, nodes: Iterable[str]) -> None:
+        self.nodes = list(nodes)
+        self.progress = Progress()
+        self.hellos: dict[str, Message] = {}
+        self.launched = False
+        self.paused = False  # The ranks have committed and are leaving.
+        self.forwarded = False  # A script with its own checkpoint code has been handed the warning.
+        self.cut_off = False  # Ranks are going without a save, and through no fault of their own.
+        self.hang: Outcome | None = None
+        self.lost: set[str] = set()
+        self._heard_at: dict[str, float] = {}
+        self._completed: set[str] = set()
+        self._gone: set[str] = set()
+        self._failures: dict[tuple[str, int | None], Failure] = {}
+        self._stuck_nodes: set[str] = set()
+
+    def add(self, message: Message, now: float) -> None:
+        kind, node = message["kind"], message["node"]
+        if kind != "agent-ended":
+            self._heard_at[node] = now
+        if kind == "hello":
+            self.hellos[node] = message
+        elif kind in ("beat", "done"):
+            self.progress = replace(self.progress, step=max(self.progress.step, message["step"]))
+        elif kind == "progress":
+            known = {name: message[name] for name in message if name in Progress.__dataclass_fields__}
+            self.progress = replace(self.progress, used_loop=True, **known)
+        elif kind in ("raised", "exited"):
+            self._add_failure(message)
+        elif kind == "completed":
+            self._completed.add(node)
+        elif kind == "agent-ended" and node not in self._gone:
+            self._failures[node, None] = Failure(
+                node, None, message["t"], -9, message="slurmkit's agent died"
+            )
+        self.paused |= kind == "paused"
+        self.forwarded |= kind == "forwarded"
+        self.cut_off |= kind == "left" and not self.forwarded
+        if kind in ("done", "agent-ended"):
+            self._gone.add(node)
+        if message.get("stuck"):
+            self._stuck_nodes.add(node)
+
+    def _add_failure(self, message: Message) -> None:
+        key = message["node"], message["rank"]
+        if key in self._failures:  # The exit after an exception.
+            self._failures[key] = replace(self._failures[key], code=message.get("code", 1))
+        elif message["kind"] == "raised" or not (self.forwarded and message["code"] > 0):
+            self._failures[key] = from_fields(Failure, message)
+
+    def find_lost(self, silence_s: float) -> None:
+        """Silence counts only while another node is heard, since a stall on this side silences all."""
+        if not self._heard_at:
+            return
+        latest, first = max(self._heard_at.values()), min(hello["at"] for hello in self.hellos.values())
+        for node in self.nodes:
+            heard = self._heard_at.get(node, first + _LAUNCH_PATIENCE_S)
+            if node not in self._gone and latest - heard > silence_s:
+                self.lost.add(node)
+
+    def waited_for(self) -> set[str]:
+        return set(self.nodes) - self._gone - self.lost
+
+    @property
+    def completed(self) -> bool:
+        return len(self._completed) == len(self.nodes)
+
+    @property
+    def failed(self) -> bool:
+        return bool(self._failures or self.lost or self.hang)
+
+    def outcome(self) -> Outcome:
+        if self.lost and not self.completed:
+            names = ", ".join(sorted(self.lost))
+            return Outcome(End.NODE_LOST, f"{names} stopped answering", nodes=sorted(self.lost))
+        if not self.launched:
+            return Outcome(End.NOT_LAUNCHED, "the agents did not start on every node; the log above says why")
+        if self.paused or (self.forwarded and self.completed and not self._failures and not self.cut_off):
+            return Outcome(End.PAUSED, "paused" + self._at_step(), exit_code=0)
+        if self.completed and not self._failures and not self.cut_off:
+            return Outcome(End.FINISHED, "finished" + self._at_step(), exit_code=0)
+        if self.cut_off or not (self.hang or self._failures):
+            return Outcome(End.CUT_OFF, "cut off" + self._at_step() + " without a save")
+        outcome = self.hang or crash(self._failures.values())
+        if self._stuck_nodes:
+            nodes = sorted(self._stuck_nodes)
+            detail = f"{outcome.detail}; processes on {', '.join(nodes)} cannot be killed"
+            return replace(outcome, end=End.NODE_LOST, detail=detail, fault=Fault.MACHINE, nodes=nodes)
+        return outcome
+
+    def _at_step(self) -> str:
+        return f" at step {self.progress.step}" if self.progress.step and not self.forwarded else ""

@@ -1,0 +1,74 @@
+"""Where runs are kept, and how a name or job id finds one from any folder."""
+
+import contextlib
+import hashlib
+import os
+import re
+from pathlib import Path
+
+from slurmkit.core.errors import SlurmkitError, UsageError, near_miss
+from slurmkit.core.files import read_json
+from slurmkit.core.owners import all_owners
+from slurmkit.core.rundir import RunDir
+
+
+def runs_dir() -> Path:
+    if chosen := os.environ.get("SLURMKIT_RUNS_DIR"):
+        return Path(chosen).expanduser().absolute()
+    if scratch := os.environ.get("SCRATCH"):
+        return Path(scratch, "slurmkit", "runs").absolute()
+    return Path("runs").absolute()
+
+
+def folder_name(name: str, identifier: str) -> str:
+    plain = re.sub(r"[^\w.-]+", "-", name).strip("-.")[:50]
+    return f"{plain or 'run'}-{identifier}"
+
+
+def _index() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "slurmkit", "runs")
+
+
+def remember(run: RunDir) -> None:
+    """Link the run into this user's index. Some sites mount homes read-only on compute nodes."""
+    with contextlib.suppress(OSError):
+        _index().mkdir(parents=True, exist_ok=True)
+        (_index() / hashlib.sha256(bytes(run.path)).hexdigest()[:16]).symlink_to(run.path)
+
+
+def known_runs() -> list[RunDir]:
+    """The runs in the index and in `runs_dir`, oldest first."""
+    paths: set[Path] = set()
+    with contextlib.suppress(OSError):
+        paths.update(link.readlink() for link in _index().iterdir() if link.is_symlink())
+    with contextlib.suppress(OSError):
+        paths.update(runs_dir().resolve().iterdir())
+    created = {}
+    for run in map(RunDir, paths):
+        with contextlib.suppress(OSError):
+            if job := read_json(run.job_file):
+                created[run] = job.get("created", 0)
+    return sorted(created, key=lambda run: (created[run], run.path))
+
+
+def find_run(reference: str | None) -> RunDir:
+    """The run with this path, folder name, job id or name; of several, or with None, the latest."""
+    if reference and (run := RunDir(Path(reference).expanduser().resolve())).exists():
+        return run
+    runs = known_runs()[::-1]
+    if reference is None:
+        if not runs:
+            raise SlurmkitError(f"there are no runs in {runs_dir()} or elsewhere", "Start one first.")
+        return runs[0]
+    names = {run: str((read_json(run.job_file) or {}).get("name")) for run in runs}
+    for run in runs:
+        if reference in (run.path.name, names[run]):
+            return run
+    for run in runs:
+        if any(owner.job_id == reference for owner in all_owners(run)):
+            return run
+    raise UsageError(
+        f"no run has the path, name or job id {reference!r}",
+        near_miss(reference, [*names.values(), *(run.path.name for run in runs)])
+        or "`slurmkit status` lists the runs. A job sent with plain sbatch gets its run when it starts.",
+    )

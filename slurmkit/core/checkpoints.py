@@ -1,0 +1,173 @@
+"""The checkpoint store. A checkpoint exists once its manifest does; the files are the framework's own."""
+
+import contextlib
+import json
+import os
+import shutil
+import time
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from slurmkit.core.errors import CheckpointError
+from slurmkit.core.files import fsync, numbered, read_json, write_json
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+# Marks a folder as ours and as disposable. A step folder with neither file is never deleted.
+UNFINISHED = ".unfinished"
+Manifest = dict[str, Any]
+
+
+def fingerprint(path: Path, *, sync: bool = False) -> dict[str, Any]:
+    digest, size, buffer = xxhash.xxh3_64(), 0, bytearray(1 << 22)
+    with path.open("rb", buffering=0) as file:
+        if sync:
+            os.fsync(file.fileno())
+        while count := file.readinto(buffer):
+            digest.update(memoryview(buffer)[:count])
+            size += count
+    return {"size": size, "xxh3": digest.hexdigest()}
+
+
+def _seal(manifest: Manifest) -> str:
+    body = {key: value for key, value in manifest.items() if key != "seal"}
+    return xxhash.xxh3_64_hexdigest(json.dumps(body, sort_keys=True).encode())
+
+
+def share_of(sizes: Mapping[str, int], rank: int, world_size: int) -> list[str]:
+    """The files that one rank checks, when all split the work."""
+    return sorted(sizes, key=lambda name: (-sizes[name], name))[rank::world_size]
+
+
+def steps_to_prune(steps: Collection[int], keep: int | None, keep_every: int | None) -> list[int]:
+    older = sorted(steps)[:-keep] if keep else []
+    return [step for step in older if not keep_every or step % keep_every]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    step: int
+    path: Path
+
+    def manifest(self) -> Manifest | None:
+        """None if it is missing or damaged."""
+        manifest = read_json(self.path / MANIFEST)
+        if manifest and isinstance(manifest.get("format"), int) and manifest["format"] > FORMAT:
+            raise CheckpointError(f"{self.path} was written by a newer slurmkit", "Upgrade slurmkit.")
+        return manifest if manifest and manifest.get("seal") == _seal(manifest) else None
+
+    def sizes_on_disk(self) -> dict[str, int]:
+        files = (path for path in self.path.rglob("*") if path.is_file())
+        sizes = {str(path.relative_to(self.path)): path.stat().st_size for path in files}
+        return {name: size for name, size in sizes.items() if name not in (MANIFEST, UNFINISHED)}
+
+    def damage(self, manifest: Manifest | None, rank: int = 0, world_size: int = 1) -> list[str]:
+        """What is wrong with this rank's share of the files. Storage that fails to answer raises."""
+        if manifest is None:
+            return [f"{MANIFEST} is missing or damaged"]
+        files, problems = manifest["files"], []
+        for name in share_of({name: files[name]["size"] for name in files}, rank, world_size):
+            path, expected = self.path / name, files[name]
+            if not path.exists():
+                problems.append(f"{name} is missing")
+            elif (size := path.stat().st_size) != expected["size"]:
+                problems.append(f"{name} has {size} bytes instead of {expected['size']}")
+            elif fingerprint(path)["xxh3"] != expected["xxh3"]:
+                problems.append(f"{name} does not match its checksum")
+        return problems
+
+
+class Store:
+    """The checkpoints of one run. Only one process may call the methods that change it."""
+
+    def __init__(self, run_path: Path) -> None:
+        self.path = run_path / "checkpoints"
+        # Outside the folder, so that a purge of it is not mistaken for a new run.
+        self._last_commit = run_path / "last-commit.json"
+
+    def at(self, step: int) -> Checkpoint:
+        return Checkpoint(step, self.path / f"step-{step}")
+
+    def committed(self) -> list[Checkpoint]:
+        """Oldest first, damaged ones included."""
+        return [
+            Checkpoint(step, path) for step, path in numbered(self.path, "step-") if not _unfinished(path)
+        ]
+
+    def last_committed_step(self) -> int | None:
+        return (read_json(self._last_commit) or {}).get("step")
+
+    def begin(self, step: int) -> Checkpoint:
+        checkpoint = self.at(step)
+        self.discard_unfinished()
+        checkpoint.path.mkdir(parents=True)
+        (checkpoint.path / UNFINISHED).touch()
+        return checkpoint
+
+    def commit(self, checkpoint: Checkpoint, files: Mapping[str, Any], **facts: Any) -> None:
+        """Call this once every file is on disk."""
+        for folder in {(checkpoint.path / name).parent for name in files} | {self.path}:
+            fsync(folder)
+        manifest = {"format": FORMAT, "step": checkpoint.step, "time": time.time(), **facts, "files": files}
+        write_json(checkpoint.path / MANIFEST, {**manifest, "seal": _seal(manifest)}, durable=True)
+        (checkpoint.path / UNFINISHED).unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # The checkpoint stands without it.
+            write_json(self._last_commit, {"step": checkpoint.step})
+
+    def prune(self, keep: int | None, keep_every: int | None) -> None:
+        by_step = {checkpoint.step: checkpoint for checkpoint in self.committed()}
+        for step in steps_to_prune(by_step, keep, keep_every):
+            self.remove(by_step[step])
+
+    def remove(self, checkpoint: Checkpoint) -> None:
+        """Delete what the manifest lists. Files that someone added stay."""
+        if (manifest := checkpoint.manifest()) is None:
+            return
+        ours = [name for name in checkpoint.sizes_on_disk() if name in manifest["files"]]
+        (checkpoint.path / MANIFEST).replace(checkpoint.path / UNFINISHED)
+        for name in ours:
+            (checkpoint.path / name).unlink()
+        if checkpoint.sizes_on_disk():
+            checkpoint.path.rename(_unused(checkpoint.path, "pruned"))
+        else:
+            _delete(checkpoint.path)
+
+    def set_aside(self, checkpoint: Checkpoint) -> Path:
+        """Free a damaged checkpoint's name, and keep its files for whoever looks into it."""
+        return checkpoint.path.rename(_unused(checkpoint.path, "damaged"))
+
+    def discard_unfinished(self) -> None:
+        for _, path in numbered(self.path, "step-"):
+            if _unfinished(path):
+                _delete(path)
+
+
+def _unfinished(folder: Path) -> bool:
+    if (folder / MANIFEST).exists():
+        return False
+    try:
+        return (folder / UNFINISHED).exists() or not any(folder.iterdir())
+    except OSError:  # Pruned just now, or not a folder.
+        return False
+
+
+def _delete(folder: Path) -> None:
+    """The marker goes last, so that a kill in between leaves the folder recognisably ours."""
+    for entry in folder.iterdir():
+        if entry.is_dir() and not entry.is_symlink():
+            shutil.rmtree(entry)
+        elif entry.name != UNFINISHED:
+            entry.unlink()
+    shutil.rmtree(folder)
+
+
+def _unused(path: Path, label: str) -> Path:
+    candidate, number = path.with_name(f"{label}-{path.name}"), 1
+    while candidate.exists():
+        number += 1
+        candidate = path.with_name(f"{label}-{path.name}.{number}")
+    return candidate

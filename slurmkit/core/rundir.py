@@ -1,0 +1,122 @@
+"""The run directory: every path in it, and the file that makes a folder a run."""
+
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from slurmkit.core.errors import SlurmkitError, UsageError
+from slurmkit.core.files import numbered, read_json, write_json
+from slurmkit.core.secrets import redact_command
+from slurmkit.core.workload import Workload
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class AttemptDir:
+    """One launch of the ranks."""
+
+    path: Path
+
+    @property
+    def number(self) -> int:
+        return int(self.path.name)
+
+    @property
+    def events(self) -> Path:
+        """Written by the supervisor."""
+        return self.path / "events.jsonl"
+
+    @property
+    def progress(self) -> Path:
+        """Replaced by the supervisor every few seconds."""
+        return self.path / "progress.json"
+
+    @property
+    def training_events(self) -> Path:
+        """Written by rank 0."""
+        return self.path / "training.jsonl"
+
+    @property
+    def hostfile(self) -> Path:
+        return self.path / "hostfile"
+
+    @property
+    def logs(self) -> Path:
+        return self.path / "logs"
+
+    def log(self, node: str) -> Path:
+        """All output on one node. A line starts with `RANK| `, or `-| ` for a launcher's."""
+        return self.logs / f"{node}.log"
+
+    def stacks(self, name: str) -> Path:
+        """One dump of every rank's stack: NODE.json from each agent, then summary.txt."""
+        return self.path / "stacks" / name
+
+
+@dataclass(frozen=True)
+class RunDir:
+    path: Path
+
+    @property
+    def job_file(self) -> Path:
+        return self.path / "job.json"
+
+    @property
+    def owners(self) -> Path:
+        return self.path / "owners"
+
+    @property
+    def requests(self) -> Path:
+        return self.path / "requests"
+
+    def exists(self) -> bool:
+        return self.job_file.is_file()
+
+    def create(self, name: str, workload: Workload, **more: Any) -> None:
+        """Make this folder a run, unless it is one already."""
+        record = {
+            "format": FORMAT,
+            "name": name,
+            "created": round(time.time(), 3),
+            "cwd": str(Path.cwd()),
+            **asdict(workload),
+            "command": redact_command(workload.command),
+            **more,
+        }
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            if not self.exists():
+                write_json(self.job_file, record, durable=True, exclusive=True)
+        except OSError as error:
+            if not self.exists():
+                raise UsageError(
+                    f"cannot create the run directory {self.path}: {error.strerror}",
+                    "Choose another place with --run-dir or SLURMKIT_RUNS_DIR.",
+                ) from None
+
+    def job(self) -> dict[str, Any]:
+        record = read_json(self.job_file)
+        if record is None or not isinstance(record.get("format"), int):
+            raise SlurmkitError(f"{self.job_file} is missing or is not slurmkit's", "Check the run's path.")
+        if record["format"] > FORMAT:
+            raise SlurmkitError(
+                f"{self.path} has format {record['format']}, and this slurmkit reads up to {FORMAT}",
+                "Upgrade slurmkit.",
+            )
+        return record
+
+    def attempts(self) -> list[AttemptDir]:
+        return [AttemptDir(path) for _, path in numbered(self.path / "attempts")]
+
+    def new_attempt(self) -> AttemptDir:
+        number = max((attempt.number for attempt in self.attempts()), default=0) + 1
+        attempt = AttemptDir(self.path / "attempts" / f"{number:03}")
+        try:
+            attempt.logs.mkdir(parents=True)
+        except OSError as error:
+            raise SlurmkitError(
+                f"cannot create {attempt.path}: {error.strerror}", "Free some space there, then start again."
+            ) from None
+        return attempt

@@ -1,0 +1,61 @@
+"""What `slurmkit run` runs, and how."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from slurmkit.core.errors import UsageError, near_miss
+
+FORWARDABLE_SIGNALS = ("USR1", "USR2", "TERM", "INT", "HUP")
+
+
+def parse_signal(text: str, source: str) -> str:
+    name = text.strip().upper().removeprefix("SIG")
+    if name not in FORWARDABLE_SIGNALS:
+        raise UsageError(f"{source} is {text!r}", f"Choose one of {', '.join(FORWARDABLE_SIGNALS)}.")
+    return name
+
+
+@dataclass(frozen=True)
+class Workload:
+    command: tuple[str, ...]  # SCRIPT ARGS or -m MODULE ARGS; under `exec`, any program.
+    launcher: str = "direct"
+    procs_per_node: int | None = None
+    hang_timeout_s: float | None = None
+    max_restarts: int | None = None
+    forward_signal: str | None = None
+
+    @property
+    def default_name(self) -> str:
+        return self.command[1].rpartition(".")[2] if self.command[0] == "-m" else Path(self.command[0]).stem
+
+    def check(self) -> None:
+        """Refuse what cannot start, before anything is created for it."""
+        first = self.command[0] if self.command else "-m"
+        if first == "-m":
+            if len(self.command) < 2:
+                raise UsageError("there is nothing to run", "Give a SCRIPT, or -m MODULE.")
+        elif self.launcher == "exec" and not first.endswith(".py"):
+            if shutil.which(first) is None:
+                raise UsageError(f"the command {first!r} is not on PATH, or is not executable")
+        elif not Path(first).exists():
+            neighbours = [str(path) for path in Path(first).parent.glob("*.py")]
+            hint = (
+                near_miss(first, neighbours) or "Give a Python script, or use --launcher exec for a program."
+            )
+            raise UsageError(f"the script {first!r} does not exist in {Path.cwd()}", hint)
+
+    def source(self) -> str:
+        """The start of the first Python file in the command, or "" where there is none to read."""
+        words = self.command
+        if "-m" in words[:-1] and (words[0] == "-m" or self.launcher == "exec"):
+            module = words[words.index("-m") + 1].replace(".", "/")
+            words = (f"{module}.py", f"{module}/__main__.py", *words)
+        for word in words:
+            try:
+                if word.endswith(".py"):
+                    with Path(word).open(errors="replace") as file:
+                        return file.read(1_000_000)
+            except OSError:
+                continue
+        return ""

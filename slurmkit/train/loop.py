@@ -1,0 +1,187 @@
+"""The training process's view of its run."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+from slurmkit.core.errors import CheckpointError, UsageError
+from slurmkit.core.files import read_json, write_json
+from slurmkit.core.units import parse_duration
+from slurmkit.train.rank_state import RankState, restore_generators
+from slurmkit.train.saver import Found
+from slurmkit.train.schedule import Schedule
+from slurmkit.train.session import Due, Session, check_keep, run_path
+from slurmkit.train.weights import weights_of
+
+
+class Loop:
+    """Makes a training loop resumable, bit for bit.
+
+        with slurmkit.Loop(model=model, optimizer=optimizer, data=batches) as loop:
+            for step in loop.steps(1000):
+                ...  # One optimizer step.
+
+    Entering restores the newest whole checkpoint. When the job is warned, the Loop saves after the current
+    step and raises `SystemExit`, so code after the `with` block runs only once training has finished.
+
+    Args:
+        model: A DeepSpeed engine, or a plain, DDP or FSDP module.
+        optimizer: The module's optimizer. A DeepSpeed engine has its own.
+        data: `slurmkit.Batches`, or anything with `state_dict` and `load_state_dict`.
+        extra: More such objects by name, saved for each rank: schedulers, scalers, an EMA.
+        save_every: A duration such as "10m", a number of steps, "auto", or None for no periodic saves.
+        keep: How many of the newest checkpoints to keep. None keeps all.
+        keep_every: Checkpoints at multiples of this step are saved, and never removed.
+        directory: Where to save when the script was not started by slurmkit.
+    """
+
+    def __init__(
+        self,
+        *,
+        model: Any = None,
+        optimizer: Any = None,
+        data: Any = None,
+        extra: Mapping[str, Any] | None = None,
+        save_every: str | int | None = "10m",
+        keep: int | None = 3,
+        keep_every: int | None = None,
+        directory: str | os.PathLike[str] | None = None,
+    ) -> None:
+        check_keep("Loop's keep", keep)
+        check_keep("Loop's keep_every", keep_every)
+        self._model, self._optimizer, self._data, self._extra = model, optimizer, data, extra or {}
+        self._settings = Schedule.parse(save_every), keep, keep_every
+        self._path = run_path(directory)
+        self._entered: Session | None = None
+        self._in_turn = False
+        self._max_steps: int | None = None
+
+    @property
+    def directory(self) -> Path:
+        """The run's directory: a good place for what the script exports."""
+        return self._path
+
+    @property
+    def step(self) -> int:
+        """The step under way; outside a turn, the last one taken."""
+        return self._entered.step + self._in_turn if self._entered else 0
+
+    @property
+    def _session(self) -> Session:
+        if self._entered is None:
+            raise UsageError(
+                "this Loop has not been entered", "Use it as `with slurmkit.Loop(...) as loop:`."
+            )
+        return self._entered
+
+    def __enter__(self) -> Self:
+        """Collective."""
+        self._entered = session = Session(self._path, *self._settings)
+        try:
+            self._weights = weights_of(self._model, self._optimizer, session.peers)
+            self._rank_state = RankState(session.peers.rank, self._data, self._extra, self._weights.module)
+            session.restore(self._load)
+        except BaseException as error:
+            session.close(error)
+            raise
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        try:
+            if error is None and self._in_turn:
+                self._stop_early()
+        except BaseException as later_error:
+            error = later_error
+            raise
+        finally:
+            self._session.close(error)
+
+    def steps(self, max_steps: int | None = None) -> Iterator[int]:
+        """The numbers of the steps still to take, from 1 to `max_steps`. One turn is one optimizer step.
+
+        Collective. Without `max_steps`, it goes on until every rank breaks out at the same step.
+        """
+        if max_steps is not None and (not hasattr(max_steps, "__index__") or max_steps < 0):
+            raise UsageError(f"loop.steps() got {max_steps!r}", "Give the number of the last step, or None.")
+        session = self._session
+        self._end_turn()  # Left open by a `break` out of an earlier call.
+        self._max_steps = max_steps = None if max_steps is None else int(max_steps)
+        session.set_max_steps(max_steps)
+        if self._stopped_early() or (max_steps is not None and max_steps < session.step):
+            return
+        if self._rank_state.generators:  # The saved state already reflects any draws since entering.
+            restore_generators(self._rank_state.generators)
+            self._rank_state.generators = None
+        while session.step != max_steps:
+            due = session.due()
+            if due or self._is_milestone():
+                self.save()
+            if due & Due.PAUSE:
+                session.pause()
+            session.begin_step()
+            self._in_turn = True
+            yield session.step + 1
+            self._end_turn()
+        self.save()
+
+    def save(self) -> None:
+        """Commit a checkpoint now. Collective. Call it last in a turn, as a resume starts at the next."""
+        self._session.save(self.step, self._write, kind=self._weights.kind)
+
+    def log(self, **metrics: Any) -> None:
+        """Record rank 0's numbers for this step. Tensors are read later, so the GPU is not waited for."""
+        self._session.recorder.log(self.step, metrics)
+
+    def phase(self, name: str, timeout: str | None = None) -> AbstractContextManager[None]:
+        """Name long work that is not a step. It counts as a hang only after `timeout`, if one is given."""
+        return self._session.phase(
+            name, 0 if timeout is None else parse_duration(timeout, "a phase's timeout")
+        )
+
+    def _end_turn(self) -> None:
+        if self._in_turn:
+            self._in_turn = False
+            self._session.end_step()
+
+    def _is_milestone(self) -> bool:
+        keep_every = self._session.saver.keep_every
+        return keep_every is not None and self.step % keep_every == 0
+
+    def _stop_early(self) -> None:
+        """After a `break`, a run that is killed during its export must not train on."""
+        self._end_turn()
+        note = {"step": self.step, "max_steps": self._max_steps}
+        self._session.peers.from_first(lambda: self._note_early_stop(note))
+        self.save()
+
+    def _note_early_stop(self, note: dict[str, Any]) -> None:
+        self._path.mkdir(parents=True, exist_ok=True)
+        write_json(self._path / "early-stop.json", note, durable=True)
+
+    def _stopped_early(self) -> bool:
+        note = self._session.peers.from_first(lambda: read_json(self._path / "early-stop.json"))
+        return note == {"step": self.step, "max_steps": self._max_steps}
+
+    def _write(self, folder: Path) -> None:
+        self._weights.save(folder)
+        self._rank_state.save(folder)
+
+    def _load(self, found: Found) -> None:
+        folder, saved_world_size = found.checkpoint.path, found.manifest["world_size"]
+        if found.manifest["kind"] != self._weights.kind:
+            raise CheckpointError(
+                f"{folder} holds a {found.manifest['kind']} model, and this one is {self._weights.kind}",
+                "Resume with the framework that the run began with, or start a new run.",
+            )
+        if saved_world_size != (world_size := self._session.peers.world_size):
+            self._session.tell(
+                f"warning: the run had {saved_world_size} ranks and now has {world_size}. "
+                "It goes on from the same state, but will not match an undisturbed run bit for bit"
+            )
+        self._weights.load(folder, saved_world_size)
+        self._rank_state.load(folder, found.checkpoint.step, saved_world_size)

@@ -1,0 +1,45 @@
+"""When a periodic save is due. Pure."""
+
+import math
+from dataclasses import dataclass
+
+from slurmkit.core.errors import UsageError
+from slurmkit.core.units import parse_duration
+
+AUTO_BOUNDS_S = (60, 3600)
+_PRIOR_BETWEEN_FAILURES_S = 6 * 3600
+
+
+def young_daly_s(save_cost_s: float, failures: int, runtime_s: float) -> float:
+    """The interval that makes saves and redone work cost least. A prior failure steadies young runs."""
+    between_failures_s = (runtime_s + _PRIOR_BETWEEN_FAILURES_S) / (failures + 1)
+    shortest, longest = AUTO_BOUNDS_S
+    return min(longest, max(shortest, math.sqrt(2 * save_cost_s * between_failures_s)))
+
+
+@dataclass(frozen=True)
+class Schedule:
+    every_steps: int | None = None
+    every_s: float | None = None
+    auto: bool = False
+
+    @staticmethod
+    def parse(save_every: str | int | None) -> "Schedule":
+        if save_every is None:
+            return Schedule()
+        text = str(save_every).strip().lower()
+        if text == "auto":
+            return Schedule(auto=True)
+        if isinstance(save_every, str) and not text.isdecimal():
+            return Schedule(every_s=parse_duration(save_every, "Loop's save_every"))
+        if not text.isdecimal() or int(text) < 1:
+            raise UsageError(
+                f"Loop's save_every is {save_every!r}",
+                "Give a number of steps, a duration such as '10m', or 'auto'.",
+            )
+        return Schedule(every_steps=int(text))
+
+    def due(self, step: int, since_save_s: float, auto_interval_s: float) -> bool:
+        if self.every_steps:
+            return step % self.every_steps == 0
+        return since_save_s >= (auto_interval_s if self.auto else self.every_s or math.inf)

@@ -1,0 +1,180 @@
+"""One rank's part in a run: the clock, the agreement between steps, and the record.
+
+A Loop drives it, and so do the callbacks for frameworks that have a loop of their own.
+"""
+
+import contextlib
+import enum
+import os
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NoReturn
+
+from slurmkit.core import link, shield
+from slurmkit.core.checkpoints import Store
+from slurmkit.core.errors import UsageError, say
+from slurmkit.core.link import Stage
+from slurmkit.core.rundir import AttemptDir
+from slurmkit.core.units import format_duration, format_size
+from slurmkit.train.peers import Peers
+from slurmkit.train.recorder import Recorder
+from slurmkit.train.saver import Found, Saver
+from slurmkit.train.schedule import Schedule, young_daly_s
+
+EXIT_PAUSED = 75
+
+
+class Due(enum.IntFlag):
+    NOTHING = 0
+    SAVE = 1
+    PAUSE = 2
+
+
+def run_path(directory: str | os.PathLike[str] | None) -> Path:
+    """The supervisor's run directory, or else the script's own choice."""
+    if folder := link.link_dir():
+        return Path(folder.read_launch()["attempt"]).parents[1]
+    if directory is None:
+        raise UsageError(
+            "there is nowhere to save: this script was not started by slurmkit, and has no directory=",
+            "Start it with `slurmkit run SCRIPT`, or pass directory='some/folder'.",
+        )
+    return Path(directory).absolute()
+
+
+def check_keep(name: str, value: int | None) -> None:
+    if value is not None and (type(value) is not int or value < 1):
+        raise UsageError(f"{name} is {value!r}", "Give a whole number from 1 up, or None.")
+
+
+class Session:
+    """Creating one is collective, and so are `restore`, `due`, `save` and `pause`."""
+
+    def __init__(self, path: Path, schedule: Schedule, keep: int | None, keep_every: int | None) -> None:
+        self.peers = Peers()
+        self.schedule = schedule
+        self.saver = Saver(Store(path), self.peers, keep, keep_every)
+        self.link = link.attach(self.peers.rank)
+        self._launch = self.link.folder.read_launch() if self.link else {}
+        attempt = AttemptDir(Path(self._launch["attempt"])) if self.link else None
+        self.recorder = Recorder(self.peers.rank, self.link, attempt)
+        self.step = 0
+        self.saved_step = 0
+        self._cleanup = contextlib.ExitStack()
+        # Under an agent the signals are already in hand, and the request to pause comes as a file.
+        self._warned = (
+            self.link.pause_requested if self.link else self._cleanup.enter_context(shield.listening())
+        )
+        self._stage: str = Stage.RESTORE
+        self._timeout_s = 0.0
+        self._longest_step_s = self._save_cost_s = self._apart_s = 0.0
+        self._began = self._saved_at = self._step_began = time.monotonic()
+        self._beat(Stage.RESTORE)
+        self.recorder.progress()
+
+    def _beat(self, stage: str, timeout_s: float = 0) -> None:
+        self._stage, self._timeout_s = stage, timeout_s
+        if self.link:
+            self.link.beat(stage, self.step, self._longest_step_s, timeout_s)
+
+    @contextlib.contextmanager
+    def _apart_from_steps(self, stage: str, timeout_s: float = 0) -> Iterator[None]:
+        outer, apart_before_s, began = (self._stage, self._timeout_s), self._apart_s, time.monotonic()
+        self._beat(stage, timeout_s)
+        try:
+            yield
+        finally:
+            self._apart_s = apart_before_s + time.monotonic() - began
+            self._beat(*outer)
+
+    def tell(self, message: str) -> None:
+        if self.peers.rank == 0:
+            say(message)
+
+    def restore(self, load: Callable[[Found], None]) -> Found | None:
+        found = self.saver.find()
+        if found:
+            load(found)
+            self.step = self.saved_step = found.checkpoint.step
+        seconds = time.monotonic() - self._began
+        if found:
+            self.tell(f"resumed from step {self.step} in {format_duration(seconds)}")
+        damaged = found.damaged if found else {}
+        self.recorder.event(
+            "restore", step=self.step, seconds=seconds, world_size=self.peers.world_size, damaged=damaged
+        )
+        self.recorder.progress(first_step=self.step, step=self.step)
+        self._saved_at = time.monotonic()
+        self._beat(Stage.FIRST_STEP)
+        return found
+
+    def set_max_steps(self, max_steps: int | None) -> None:
+        self.recorder.max_steps = max_steps
+        self.recorder.progress(max_steps=max_steps)
+
+    def begin_step(self) -> None:
+        self._step_began, self._apart_s = time.monotonic(), 0
+
+    def end_step(self) -> None:
+        seconds = time.monotonic() - self._step_began - self._apart_s
+        self._longest_step_s = max(self._longest_step_s, seconds)
+        self.step += 1
+        self._beat(Stage.STEP)
+        self.recorder.step(self.step, seconds)
+
+    def due(self) -> Due:
+        """What all ranks do now. One rank's warning is enough, and only rank 0's clock counts."""
+        mine = Due.PAUSE if self._warned() else Due.NOTHING
+        if self.peers.rank == 0 and self.step > self.saved_step:
+            now = time.monotonic()
+            runtime_s = self._launch.get("runtime_s", 0) + now - self._began
+            auto_s = young_daly_s(self._save_cost_s, self._launch.get("failures", 0), runtime_s)
+            if self.schedule.due(self.step, now - self._saved_at, auto_s):
+                mine |= Due.SAVE
+        return Due(self.peers.union(mine))
+
+    def save(self, step: int, write: Callable[[Path], None], **facts: Any) -> None:
+        if step <= self.saved_step:
+            return
+        self.recorder.flush()
+        began = time.monotonic()
+        with self._apart_from_steps(Stage.SAVE):
+            size_bytes = self.saver.save(step, write, **facts)
+        self.saved_step, self._saved_at = step, time.monotonic()
+        self._save_cost_s = seconds = self._saved_at - began
+        self.recorder.event("save", step=step, seconds=seconds, stall_s=seconds, size_bytes=size_bytes)
+        self.recorder.progress(saved_step=step)
+        self.tell(f"saved step {step} ({format_size(size_bytes)} in {format_duration(seconds)})")
+
+    def pause(self) -> NoReturn:
+        """Leave, once the current step is committed."""
+        self.recorder.flush()
+        self.recorder.event("pause", step=self.step)
+        if self.link:
+            self.link.send("paused")
+        else:
+            self.tell(f"paused at step {self.step}; run the same command to go on")
+        self.peers.union(0)  # A launcher kills the rest when the first rank exits.
+        raise SystemExit(EXIT_PAUSED)
+
+    @contextlib.contextmanager
+    def phase(self, name: str, timeout_s: float = 0) -> Iterator[None]:
+        began, nested = time.monotonic(), self._stage == Stage.PHASE
+        with self._apart_from_steps(Stage.PHASE, timeout_s):
+            yield
+        if not nested:
+            self.recorder.event("phase", name=name, step=self.step, seconds=time.monotonic() - began)
+
+    def close(self, error: BaseException | None) -> None:
+        self._cleanup.close()
+        if error is None:
+            self.recorder.flush()
+            self.recorder.event("finish", step=self.step)
+            self._beat(Stage.AFTER_LOOP)
+            self.peers.close()
+        elif isinstance(error, SystemExit) and self.link:
+            if self._warned():  # The script's own signal handler is leaving, with the work unfinished.
+                self.link.send("left")
+            elif not error.code:
+                self._beat(Stage.AFTER_LOOP)
