@@ -1,9 +1,49 @@
 #!/bin/bash
 # Build the environment that jobs use. Run it on a login node; running it again is safe.
+# `envsetup/build.sh --help` lists the options, and docs/environment.md explains them.
+#
+# This part only loads modules, since one of them may provide Python. build.py does the rest.
 set -euo pipefail
-root=$(CDPATH='' cd -- "$(dirname -- "${BASH_SOURCE[0]}")/.." && pwd)
-env_dir=${SLURMKIT_ENV:-$root/.venv}
-[[ -x $env_dir/bin/python ]] || "${PYTHON:-python3}" -m venv "$env_dir"
-cd "$root"
-"$env_dir/bin/python" -m pip install --quiet --constraint constraints.txt --editable '.[deepspeed,transformers]'
-echo "Ready. To enter it: source envsetup/activate.sh"
+here=$(CDPATH='' cd -- "$(dirname -- "${BASH_SOURCE[0]}")" && pwd)
+
+find_python() {
+  local name
+  for name in ${PYTHON:+"$PYTHON"} python3 python3.{13,12,11,14} "$env_dir/bin/python"; do
+    "$name" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo "$name" && return
+    [[ -z ${PYTHON:-} ]] || return 1
+  done
+  return 1
+}
+
+env_dir='' modules=''
+# shellcheck source=/dev/null
+if [[ -f $here/choices.sh ]]; then source "$here/choices.sh"; fi
+env_dir=${env_dir:-${here%/*}/.venv}
+
+given=() previous=''
+for word in "$@"; do
+  if [[ $previous == --module ]]; then given+=("$word"); elif [[ $word == --module=* ]]; then given+=("${word#*=}"); fi
+  previous=$word
+done
+if ((${#given[@]})); then
+  modules=${given[*]}
+elif python=$(find_python); then
+  setting=$("$python" "$here/build.py" --print-modules)
+  modules=${setting:-$modules}
+else
+  modules=${SLURMKIT_MODULES:-$modules}
+fi
+modules=${modules//,/ }
+
+set +u
+# shellcheck source=envsetup/modules.sh
+source "$here/modules.sh"
+_slurmkit_load_modules "$modules" || exit 1
+set -u
+
+if ! python=$(find_python); then
+  echo "slurmkit: error: ${PYTHON:-python3} is missing or older than Python 3.11" >&2
+  echo "  hint: Load one with --module NAME (see \`module avail python\`), or name it: PYTHON=/path/to/python." >&2
+  exit 1
+fi
+exec "$python" "$here/build.py" "$@" --loaded-modules="$modules"
