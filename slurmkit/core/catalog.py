@@ -6,16 +6,19 @@ import os
 import re
 from pathlib import Path
 
+from slurmkit.core import settings
 from slurmkit.core.errors import SlurmkitError, UsageError, near_miss
 from slurmkit.core.files import read_json
+from slurmkit.core.job import Job
 from slurmkit.core.owners import all_owners
 from slurmkit.core.rundir import RunDir
 
 
-def runs_dir() -> Path:
-    if chosen := os.environ.get("SLURMKIT_RUNS_DIR"):
-        return Path(chosen).expanduser().absolute()
-    if scratch := os.environ.get("SCRATCH"):
+def runs_dir(job: Job | None = None) -> Path:
+    job = job or settings.load().job
+    if job.runs_dir:
+        return Path(job.runs_dir)
+    if scratch := job.scratch or os.environ.get("SCRATCH"):
         return Path(scratch, "slurmkit", "runs").absolute()
     return Path("runs").absolute()
 
@@ -46,15 +49,16 @@ def known_runs() -> list[RunDir]:
     created = {}
     for run in map(RunDir, paths):
         with contextlib.suppress(OSError):
-            if job := read_json(run.job_file):
+            if (job := read_json(run.job_file)) and "format" in job:
                 created[run] = job.get("created", 0)
     return sorted(created, key=lambda run: (created[run], run.path))
 
 
 def find_run(reference: str | None) -> RunDir:
     """The run with this path, folder name, job id or name; of several, or with None, the latest."""
-    if reference and (run := RunDir(Path(reference).expanduser().resolve())).exists():
-        return run
+    with contextlib.suppress(OSError, RuntimeError, ValueError):  # A name that can be no path.
+        if reference and (run := RunDir(Path(reference).expanduser().resolve())).exists():
+            return run
     runs = known_runs()[::-1]
     if reference is None:
         if not runs:
@@ -67,8 +71,21 @@ def find_run(reference: str | None) -> RunDir:
     for run in runs:
         if any(owner.job_id == reference for owner in all_owners(run)):
             return run
+    if tasks := _array_tasks(reference, runs):
+        raise UsageError(
+            f"job {reference} is an array of {len(tasks)} runs", f"Name one, as {reference}_INDEX."
+        )
     raise UsageError(
         f"no run has the path, name or job id {reference!r}",
         near_miss(reference, [*names.values(), *(run.path.name for run in runs)])
         or "`slurmkit status` lists the runs. A job sent with plain sbatch gets its run when it starts.",
     )
+
+
+def find_runs(reference: str) -> list[RunDir]:
+    """As `find_run`, but an array's id stands for all of its runs."""
+    return (_array_tasks(reference, known_runs()) if reference.isdigit() else []) or [find_run(reference)]
+
+
+def _array_tasks(job_id: str, runs: list[RunDir]) -> list[RunDir]:
+    return [run for run in runs if any(str(one.job_id).startswith(f"{job_id}_") for one in all_owners(run))]

@@ -1,5 +1,6 @@
 """Durations and sizes, read as people type them and printed as people read them."""
 
+import math
 import re
 
 from slurmkit.core.errors import UsageError
@@ -37,6 +38,41 @@ def parse_duration(text: str, source: str) -> float:
             "Write it like 90s, 10m, 1h30m or 04:00:00.",
         )
     return seconds
+
+
+def parse_time_limit(text: str | int, source: str) -> int:
+    """Seconds, in whole minutes as Slurm counts. Its bare forms work too: `90`, `30:00`, `1-12`."""
+    cleaned = str(text).strip()
+    if re.fullmatch(r"\d{1,9}(:\d{1,9})?", cleaned):
+        cleaned = f"0:{cleaned}" if ":" in cleaned else f"{cleaned}m"
+    elif re.fullmatch(r"\d+-\d+(:\d+)?", cleaned):
+        cleaned += ":0" * (2 - cleaned.count(":"))
+    try:
+        return 60 * math.ceil(parse_duration(cleaned, source) / 60)
+    except UsageError:
+        raise UsageError(
+            f"{source} is {text!r}, which is not a time limit above zero",
+            "Write it like 90m, 4h, 04:00:00 or 1-00:00:00. A bare number is minutes.",
+        ) from None
+
+
+def slurm_time(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    return f"{f'{days}-' if days else ''}{hours:02}:{minutes:02}:{rest:02}"
+
+
+def parse_memory_mib(text: str | int, source: str) -> int:
+    """`64G`, `64 GB`, `64gib` or `1.5T`. As in Slurm, units are powers of 1024 and a bare number is MiB."""
+    found = re.fullmatch(rf"({_NUMBER})\s*(?:([kmgt])(?:i?b)?)?", str(text).strip().lower())
+    if not found or len(found[1]) > 15:
+        raise UsageError(f"{source} is {text!r}, which is not a size", "Write it like 64G, 64GB or 500M.")
+    return math.ceil(float(found[1]) * 1024.0 ** ("kmgt".index(found[2] or "m") - 1))
+
+
+def slurm_memory(mib: int) -> str:
+    return f"{mib}M" if mib % 1024 else f"{mib // 1024}G"
 
 
 def format_duration(seconds: float) -> str:

@@ -1,0 +1,133 @@
+"""Readers for the values of a Job. Each takes what a person wrote, and the name of where they wrote it."""
+
+import os
+import re
+import shlex
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from slurmkit.core.errors import UsageError, near_miss
+from slurmkit.core.secrets import redact_text
+from slurmkit.core.units import parse_duration, parse_memory_mib, parse_time_limit
+
+Reader = Callable[[Any, str], Any]
+_SWITCHES = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
+    ("0", "false", "no", "off"), False
+)
+
+
+def _refuse(value: Any, source: str, hint: str) -> UsageError:
+    return UsageError(f"{source} is {redact_text(repr(value))[:200]}", hint)
+
+
+def _word(value: Any, source: str) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int | float | os.PathLike):
+        raise _refuse(value, source, "Give text.")
+    word = os.fspath(value) if isinstance(value, os.PathLike) else str(value)
+    if "\0" in word:
+        raise _refuse(value, source, "Remove the NUL character.")
+    return word
+
+
+def text(value: Any, source: str) -> str:
+    line = _word(value, source).strip()
+    if re.search(r"[\x00-\x1f\x7f\x85\u2028\u2029]", line):
+        raise _refuse(value, source, "Write it on one line, with no control characters.")
+    return line
+
+
+def path(value: Any, source: str) -> str:
+    """Absolute, with `~` and variables filled in."""
+    if not (written := text(value, source)):
+        return ""
+    expanded = os.path.expandvars(os.path.expanduser(written))  # noqa: PTH111
+    if isinstance(value, str) and (unset := re.match(r"\$\{?(\w+)", expanded)):
+        raise _refuse(value, source, f"{unset[1]} is not set. Set it, or write the path out.")
+    return os.path.abspath(expanded)  # noqa: PTH100
+
+
+def count(lowest: int) -> Reader:
+    def read(value: Any, source: str) -> int:
+        digits = re.fullmatch(r"\+?(\d{1,7})(?:\.0*)?", str(value).strip())
+        if not digits or int(digits[1]) < lowest:
+            raise _refuse(value, source, f"Give a whole number, {lowest} or more.")
+        return int(digits[1])
+
+    return read
+
+
+def switch(value: Any, source: str) -> bool:
+    if (found := _SWITCHES.get(str(value).strip().lower())) is None:
+        raise _refuse(value, source, "Give true or false.")
+    return found
+
+
+def choice(*known: str) -> Reader:
+    def read(value: Any, source: str) -> str:
+        if (word := text(value, source).lower().lstrip("-").replace("_", "-")) not in known:
+            raise _refuse(value, source, near_miss(word, known) or f"Choose one of {', '.join(known)}.")
+        return word
+
+    return read
+
+
+def _as_written(parse: Reader) -> Reader:
+    def read(value: Any, source: str) -> str:
+        parse(value, source)
+        return str(value).strip()
+
+    return read
+
+
+duration = _as_written(parse_duration)
+time_limit = _as_written(parse_time_limit)
+memory = _as_written(parse_memory_mib)
+
+
+def gpus(value: Any, source: str) -> int | str:
+    if not (found := re.fullmatch(r"(?:gpu:)?(?:([\w.+-]+):)?(\d{1,4})", str(value).strip())):
+        raise _refuse(value, source, "Give a count such as 8, or a type and a count such as h100:8.")
+    return f"{found[1]}:{found[2]}" if found[1] else int(found[2])
+
+
+def _each(value: Any, source: str) -> list[Any]:
+    if isinstance(value, Mapping | bytes):
+        raise _refuse(value, source, "Give a list.")
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+
+
+def words(value: Any, source: str) -> tuple[str, ...]:
+    """A list as it is, or one string split as a shell would split it."""
+    if not isinstance(value, str):
+        return tuple(_word(word, f"a word of {source}") for word in _each(value, source))
+    try:
+        return tuple(shlex.split(_word(value, source)))
+    except ValueError as error:
+        raise UsageError(f"{source} cannot be split into words: {error}", "Give a list instead.") from None
+
+
+def names(value: Any, source: str) -> tuple[str, ...]:
+    """A list, or one string with commas or spaces."""
+    listed = re.split(r"[,\s]+", value) if isinstance(value, str) else _each(value, source)
+    return tuple(filter(None, (text(name, source) for name in listed)))
+
+
+def items(value: Any, source: str) -> tuple[str, ...]:
+    """A list, or one entry."""
+    return tuple(filter(None, (text(entry, source) for entry in _each(value, source))))
+
+
+def shell_command(value: Any, source: str) -> str:
+    return _word(value, source) if isinstance(value, str) else shlex.join(words(value, source))
+
+
+def variables(value: Any, source: str) -> dict[str, str]:
+    if not isinstance(value, Mapping):
+        raise UsageError(f"{source} is not a table", 'Give names and values, as in {NCCL_DEBUG = "WARN"}.')
+    for name in value:
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", str(name)):
+            raise _refuse(name, f"a name in {source}", "Use letters, digits and underscores.")
+    return {
+        name: _word(int(entry) if isinstance(entry, bool) else entry, f"{name} in {source}")
+        for name, entry in value.items()
+    }
