@@ -37,9 +37,21 @@ def weights_of(model: Any, optimizer: Any, peers: Peers) -> Weights:
             "Loop has a model but no optimizer, so a resumed run would lose the optimizer's state",
             "Add optimizer=. With DeepSpeed, pass the engine as model=.",
         )
+    if model is not None and _is_sharded(model):
+        from slurmkit.train.weights_fsdp import FsdpWeights
+
+        return FsdpWeights(model, optimizer, peers)
     from slurmkit.train.weights_torch import TorchWeights
 
     return TorchWeights(model, optimizer, peers)
+
+
+def _is_sharded(model: torch.nn.Module) -> bool:
+    """FSDP of either generation, or tensor parallelism. A model cannot use what was never imported."""
+    fsdp, tensor = sys.modules.get("torch.distributed.fsdp"), sys.modules.get("torch.distributed.tensor")
+    if fsdp and any(isinstance(m, fsdp.FSDPModule | fsdp.FullyShardedDataParallel) for m in model.modules()):
+        return True
+    return tensor is not None and any(isinstance(value, tensor.DTensor) for value in model.parameters())
 
 
 def write(state: Any, path: Path) -> None:

@@ -1,0 +1,72 @@
+"""FSDP and other sharded models: a folder that `torch.distributed.checkpoint` loads on any number of ranks."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_state_dict,
+    set_model_state_dict,
+    set_optimizer_state_dict,
+)
+
+from slurmkit.core.errors import CheckpointError
+from slurmkit.train.peers import Peers
+
+FOLDER = "dcp"
+
+
+class FsdpWeights:
+    kind = "fsdp"
+
+    def __init__(self, model: torch.nn.Module, optimizer: Any, peers: Peers) -> None:
+        self.module, self.optimizer, self.peers = model, optimizer, peers
+
+    def state(self) -> dict[str, Any]:
+        """This rank's shards, not copied. Collective."""
+        model, optimizer = get_state_dict(self.module, self.optimizer)
+        return {"model": model, "optimizer": optimizer}
+
+    def save(self, folder: Path) -> None:
+        write_shards(self.state(), folder, self.peers.group)
+
+    def load(self, folder: Path, saved_world_size: int) -> None:
+        state, reader = self.state(), dcp.FileSystemReader(folder / FOLDER)
+        # A parameter that has never had a gradient has no optimizer state, and must not gain one.
+        paths = reader.read_metadata().planner_data.values()
+        stepped = {path[2] for path in paths if path[:2] == ("optimizer", "state")}
+        if moments := state["optimizer"].get("state"):
+            state["optimizer"]["state"] = {name: moments[name] for name in moments if name in stepped}
+        try:
+            dcp.load(state, storage_reader=reader, process_group=self.peers.group)  # type: ignore[attr-defined]
+        except dcp.CheckpointException as error:  # type: ignore[attr-defined]
+            if isinstance(cause := _cause(error), OSError | MemoryError):
+                raise cause from None
+            raise CheckpointError(
+                f"{folder} does not fit this model and optimizer: {cause}",
+                "Resume with those that the run began with, or start a new run.",
+            ) from None
+        set_model_state_dict(self.module, state["model"])
+        lenient = StateDictOptions(strict=False)
+        set_optimizer_state_dict(self.module, self.optimizer, state["optimizer"], options=lenient)
+
+
+def write_shards(state: dict[str, Any], folder: Path, group: Any) -> None:
+    """Collective over `group`. If one rank fails, all raise its error."""
+    writer = dcp.FileSystemWriter(folder / FOLDER, sync_files=False)  # The commit syncs.
+    try:
+        dcp.save(state, storage_writer=writer, process_group=group)  # type: ignore[attr-defined]
+    except dcp.CheckpointException as error:  # type: ignore[attr-defined]
+        cause = _cause(error)
+        # torch.save reports a full disk as an error about zip offsets.
+        if isinstance(cause, RuntimeError) and "inline_container" in str(cause):
+            raise OSError(f"a shard was cut short, as on a full disk ({cause})") from None
+        raise cause from None
+
+
+def _cause(error: Any) -> BaseException:
+    """A CheckpointException is no Exception, so it would slip past the code that clears up."""
+    cause: BaseException = error.failures[min(error.failures)][0]
+    return cause
