@@ -8,13 +8,17 @@ if TYPE_CHECKING:
     from slurmkit.core.errors import SlurmkitError as SlurmkitError
     from slurmkit.login.prefetch import prefetch as prefetch
     from slurmkit.train.batches import Batches as Batches
+    from slurmkit.train.lightning_callback import LightningCallback as LightningCallback
     from slurmkit.train.loop import Loop as Loop
+    from slurmkit.train.trainer_callback import TrainerCallback as TrainerCallback
 
 # Loaded on first use, so that the login side never pays for torch.
 _HOMES = {
     "Batches": "slurmkit.train.batches",
+    "LightningCallback": "slurmkit.train.lightning_callback",
     "Loop": "slurmkit.train.loop",
     "SlurmkitError": "slurmkit.core.errors",
+    "TrainerCallback": "slurmkit.train.trainer_callback",
     "prefetch": "slurmkit.login.prefetch",
 }
 __all__ = sorted(_HOMES)

@@ -1,17 +1,19 @@
-"""An endless DataLoader whose position is one number."""
+"""Endless batches that know their place: from a dataset, a stream or the user's own loader."""
 
 import random
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from copy import copy
 from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
-from torch.utils.data import DataLoader, Dataset, default_collate, get_worker_info
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate, get_worker_info
 
-from slurmkit.core.errors import CheckpointError, UsageError, say
+from slurmkit.core.errors import CheckpointError, UsageError
+from slurmkit.train.generators import seed_cpu_generators
 from slurmkit.train.peers import rank_and_world_size
-from slurmkit.train.rank_state import seed_cpu_generators
+from slurmkit.train.place import Place, tell
+from slurmkit.train.streams import StreamBatches
 
 
 class Batches:
@@ -21,7 +23,8 @@ class Batches:
     resumes with another number of ranks repeats and skips nothing.
 
     Args:
-        dataset: Anything with `__len__` and `__getitem__`.
+        dataset: Anything with `__len__` and `__getitem__`; a stream of samples, which keeps its own order;
+            or your own DataLoader, which keeps all its settings and takes only `device`.
         batch_size: Samples in each batch on each rank.
         seed: Decides the order, and the random numbers that the dataset draws in workers.
         shuffle: Whether each epoch has a new order.
@@ -38,7 +41,7 @@ class Batches:
         self,
         dataset: Any,
         *,
-        batch_size: int,
+        batch_size: int | None = None,
         seed: int = 0,
         shuffle: bool = True,
         drop_last: bool = False,
@@ -48,25 +51,128 @@ class Batches:
         group: Any = None,
         multiprocessing_context: Any = None,
     ) -> None:
-        if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__"):
-            raise UsageError(
-                f"Batches needs a dataset with a length and indices, not {type(dataset).__name__}"
-            )
-        rank, world_size = rank_and_world_size(group)
-        self._order = Order(len(dataset), batch_size, rank, world_size, seed, shuffle, drop_last)
-        self._source = _Source(dataset, collate_fn or default_collate)
-        self._workers = {"num_workers": num_workers, "multiprocessing_context": multiprocessing_context}
         self._device = None if device is None else torch.device(device)
+        self._source: _Indexed | StreamBatches | _Epochs
+        if isinstance(dataset, DataLoader):
+            shaping = {"batch_size": batch_size, "collate_fn": collate_fn, "num_workers": num_workers}
+            _refuse("a DataLoader", "Give it to the DataLoader.", **shaping, seed=seed, drop_last=drop_last)
+            self._source = _Epochs(dataset)
+            return
+        if not isinstance(batch_size, int) or batch_size < 1:
+            raise UsageError(f"Batches' batch_size is {batch_size!r}", "Give a whole number from 1 up.")
+        collate, ranks = collate_fn or default_collate, rank_and_world_size(group)
+        indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+        if indexed and not isinstance(dataset, IterableDataset):
+            self._source = _Indexed(
+                _Source(dataset, collate),
+                Order(len(dataset), batch_size, *ranks, seed, shuffle, drop_last),
+                num_workers=num_workers,
+                multiprocessing_context=multiprocessing_context,
+                pin_memory=self._device is not None and self._device.type == "cuda",
+            )
+        elif isinstance(dataset, Iterable):
+            _refuse("a stream", "Pass Batches a DataLoader of the stream.", num_workers=num_workers)
+            self._source = StreamBatches(dataset, batch_size, collate, *ranks)
+        else:
+            raise UsageError(
+                f"Batches needs a dataset, a stream or a DataLoader, not {type(dataset).__name__}"
+            )
+
+    @property
+    def epoch(self) -> int:
+        """The epoch in which the next batch begins, from 0. A stream's moves on once its end is read."""
+        return self._source.epoch
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        batch = next(self._source)
+        return batch if self._device is None else _move(batch, self._device)
+
+    def state_dict(self) -> dict[str, Any]:
+        source = self._source
+        return {"of": source.of, "global_batch_size": source.global_batch_size, **source.state_dict()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state["of"] != self._source.of:
+            raise CheckpointError(
+                f"the batches came from a {state['of']} at the checkpoint, and now from a {self._source.of}",
+                "Resume with the same data, or start a new run.",
+            )
+        self._source.load_state_dict(state)
+        if (before := state["global_batch_size"]) != (now := self._source.global_batch_size):
+            tell(
+                f"warning: one batch over all ranks had {before} samples and now has {now}. None is repeated "
+                "or skipped, but the global batch size changes unless gradient accumulation makes up for it"
+            )
+
+
+def _refuse(source: str, hint: str, **options: Any) -> None:
+    if given := [name for name, value in options.items() if value]:
+        raise UsageError(f"Batches of {source} takes no {given[0]}=", hint)
+
+
+class _Epochs:
+    """The user's own loader, again and again."""
+
+    of = "DataLoader"
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self.loader, self.place = loader, Place()
+        self.global_batch_size = (loader.batch_size or 1) * rank_and_world_size()[1]
+        self._epoch, self._length = -1, -1
+        self._batches: Iterator[Any] = iter(())
+
+    @property
+    def epoch(self) -> int:
+        return max(0, self._epoch + (self.place.taken == self._length))
+
+    def _set_epoch(self, epoch: int) -> None:
+        self._epoch, loader = epoch, self.loader
+        inner = getattr(loader.batch_sampler, "sampler", None)
+        for part in (loader.dataset, loader.sampler, loader.batch_sampler, inner):
+            if set_epoch := getattr(part, "set_epoch", None):
+                set_epoch(epoch)
+
+    def __next__(self) -> Any:
+        if (batch := next(self._batches, self)) is not self:
+            return batch
+        self._set_epoch(self._epoch + 1)
+        self.place.begin(self.loader)
+        self._batches = self.place.follow(iter(self.loader))
+        self._length = -1 if isinstance(self.loader.dataset, IterableDataset) else len(self.loader)
+        if (batch := next(self._batches, self)) is self:
+            raise UsageError(
+                f"the DataLoader gave no batch in epoch {self._epoch}", "Check that the data loaded."
+            )
+        return batch
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"epoch": self._epoch, "place": self.place.state_dict() if self._epoch >= 0 else None}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if place := state["place"]:
+            self._set_epoch(state["epoch"])
+            self._batches = self.place.follow(self.place.reopen(self.loader, place, self.loader.__iter__))
+            if not isinstance(self.loader.dataset, IterableDataset):
+                self._length = self.place.taken + self.place.batches_left(self.loader, place)
+
+
+class _Indexed:
+    """A DataLoader whose position is one number."""
+
+    of = "dataset"
+
+    def __init__(self, source: "_Source", order: "Order", **loading: Any) -> None:
+        self._source, self._order, self._loading = source, order, loading
+        self.global_batch_size = order.global_batch_size
         self._position = 0  # Samples handed out on all ranks together, over all epochs.
         self._loaded: Iterator[Any] | None = None
 
     @property
     def epoch(self) -> int:
-        """The epoch in which the next batch begins, from 0."""
         return self._order.align(self._position) // self._order.size
-
-    def __iter__(self) -> Self:
-        return self
 
     def __next__(self) -> Any:
         if self._loaded is None:
@@ -75,23 +181,17 @@ class Batches:
                 batch_size=None,
                 sampler=self._order.batches(self._position),
                 collate_fn=_unchanged,
-                pin_memory=self._device is not None and self._device.type == "cuda",
                 generator=torch.Generator(),  # Or starting the loader would draw from the global one.
-                **self._workers,
+                **self._loading,
             )
             self._loaded = iter(loader)
         try:
-            batch = next(self._loaded)
+            return next(self._loaded)
         finally:  # The loader has moved on even if a sample raised, and a script may catch that.
-            self._position = self._order.align(self._position) + self._order.global_batch_size
-        return batch if self._device is None else _move(batch, self._device)
+            self._position = self._order.align(self._position) + self.global_batch_size
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "position": self._position,
-            "global_batch_size": self._order.global_batch_size,
-            **self._identity(),
-        }
+        return {"position": self._position, **self._identity()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for name, value in self._identity().items():
@@ -100,9 +200,6 @@ class Batches:
                     f"the data's {name} was {state[name]} at the checkpoint, and is now {value}",
                     "Resume with the same data, or start a new run.",
                 )
-        before, now = state["global_batch_size"], self._order.global_batch_size
-        if before != now and self._order.rank == 0:
-            say(f"warning: one batch over all ranks had {before} samples and now has {now}; none is lost")
         self._position, self._loaded = state["position"], None
 
     def _identity(self) -> dict[str, Any]:
@@ -122,8 +219,6 @@ class Order:
     drop_last: bool
 
     def __post_init__(self) -> None:
-        if not isinstance(self.batch_size, int) or self.batch_size < 1:
-            raise UsageError(f"Batches' batch_size is {self.batch_size!r}", "Give a whole number from 1 up.")
         if self.size < (self.global_batch_size if self.drop_last else 1):
             raise UsageError(
                 f"the dataset has {self.size} samples, too few for a batch of {self.global_batch_size}",

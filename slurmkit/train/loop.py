@@ -10,7 +10,8 @@ from typing import Any, Self
 from slurmkit.core.errors import CheckpointError, UsageError
 from slurmkit.core.files import read_json, write_json
 from slurmkit.core.units import parse_duration
-from slurmkit.train.rank_state import RankState, restore_generators
+from slurmkit.train.generators import restore_generators
+from slurmkit.train.rank_state import RankState
 from slurmkit.train.saver import Found
 from slurmkit.train.schedule import Schedule
 from slurmkit.train.session import Due, Session, check_keep, run_path

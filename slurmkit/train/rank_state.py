@@ -1,47 +1,31 @@
 """What can differ between ranks: random generators, the data's position, buffers and the user's extras."""
 
 import random
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader, IterableDataset
 
 from slurmkit.core.errors import CheckpointError, UsageError, say
+from slurmkit.train.batches import Batches
+from slurmkit.train.generators import capture_generators, restore_generators, seed_cpu_generators
+from slurmkit.train.model_files import model_files
+from slurmkit.train.peers import rank_and_world_size
+from slurmkit.train.place import tell, warn_about_own_state
+from slurmkit.train.saver import Found
 from slurmkit.train.weights import read, write
-
-
-def capture_generators() -> dict[str, Any]:
-    state: dict[str, Any] = {"python": random.getstate(), "torch": torch.get_rng_state()}
-    if numpy := sys.modules.get("numpy"):
-        state["numpy"] = numpy.random.get_state()
-    if torch.cuda.is_initialized():
-        state["cuda"] = torch.cuda.get_rng_state()
-    return state
-
-
-def restore_generators(state: Mapping[str, Any]) -> None:
-    random.setstate(state["python"])
-    torch.set_rng_state(state["torch"])
-    if "numpy" in state:
-        import numpy
-
-        numpy.random.set_state(state["numpy"])
-    if "cuda" in state and torch.cuda.is_available():
-        torch.cuda.set_rng_state(state["cuda"])
-
-
-def seed_cpu_generators(seed: int) -> None:
-    random.seed(seed)
-    torch.default_generator.manual_seed(seed)
-    if numpy := sys.modules.get("numpy"):
-        numpy.random.seed(seed % 2**32)
 
 
 class RankState:
     def __init__(
-        self, rank: int, data: Any, extra: Mapping[str, Any], module: torch.nn.Module | None
+        self,
+        rank: int,
+        data: Any,
+        extra: Mapping[str, Any],
+        module: torch.nn.Module | None,
+        tokenizer: Any = None,
     ) -> None:
         self.rank, self.module = rank, module
         self.parts = {f"extra[{name!r}]": part for name, part in extra.items()}
@@ -51,8 +35,10 @@ class RankState:
             if not isinstance(part, torch.Generator) and not hasattr(part, "load_state_dict"):
                 raise UsageError(
                     f"Loop's {name} is a {type(part).__name__}, which has no state_dict and load_state_dict",
-                    "Use slurmkit.Batches for data, and give any other object those two methods.",
+                    "Wrap data in slurmkit.Batches, and give any other object those two methods.",
                 )
+        self.model_files = model_files(module, tokenizer) if rank == 0 else {}
+        self.notes: dict[str, Any] = {}  # A callback's own, which it reads back with `read_notes`.
         self.generators: Mapping[str, Any] | None = None  # As restored.
 
     def _buffers(self) -> dict[str, torch.Tensor]:
@@ -70,7 +56,10 @@ class RankState:
             for name, part in self.parts.items()
         }
         state = {"parts": parts, "buffers": self._buffers(), "generators": capture_generators()}
-        write(state, folder / f"rank-{self.rank}.pt")
+        write({**state, "notes": self.notes}, folder / f"rank-{self.rank}.pt")
+        for name, content in self.model_files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(content)
 
     def load(self, folder: Path, step: int, saved_world_size: int) -> None:
         state = read(folder / f"rank-{self.rank % saved_world_size}.pt")
@@ -81,9 +70,9 @@ class RankState:
             )
         if (unused := state["parts"].keys() - self.parts.keys()) and self.rank == 0:
             say(f"warning: the checkpoint's {', '.join(sorted(unused))} is no longer given to the Loop")
+        resized = saved_world_size != rank_and_world_size()[1]
         for name, part in self.parts.items():
-            load = part.set_state if isinstance(part, torch.Generator) else part.load_state_dict
-            load(state["parts"][name])
+            _load_part(name, part, state["parts"][name], resized)
         with torch.no_grad():
             for name, buffer in self._buffers().items():
                 if name in state["buffers"] and state["buffers"][name].shape == buffer.shape:
@@ -95,3 +84,51 @@ class RankState:
             seed_cpu_generators(seed)
             torch.manual_seed(seed)
         self.generators = capture_generators()
+
+
+def read_notes(found: Found, rank: int) -> dict[str, Any]:
+    file = found.checkpoint.path / f"rank-{rank % found.manifest['world_size']}.pt"
+    notes: dict[str, Any] = read(file)["notes"]
+    return notes
+
+
+def _load_part(name: str, part: Any, state: Any, resized: bool) -> None:
+    if isinstance(part, torch.Generator):
+        part.set_state(state)
+        return
+    is_data = name == "data" or isinstance(part, DataLoader | IterableDataset)
+    if is_data and resized and not isinstance(part, Batches):
+        tell(
+            f"warning: {name} was saved for another number of ranks, and may repeat or skip samples. "
+            "slurmkit.Batches does neither"
+        )
+    if resized and _holds_shards(state):
+        raise CheckpointError(
+            f"{name} holds sharded tensors, which each rank saved for itself",
+            "Resume with as many ranks as before.",
+        )
+    if isinstance(part, DataLoader):
+        _load_loader(name, part, state)
+    else:
+        part.load_state_dict(state)
+    if is_data:
+        warn_about_own_state(part)
+
+
+def _load_loader(name: str, loader: Any, state: Any) -> None:
+    """torchdata's StatefulDataLoader, which the script iterates for itself."""
+    if loader._iterator is not None:
+        raise UsageError(
+            f"iter() was called on Loop's {name} before its state was restored, so it would start over",
+            "Call it inside the `with` block, or use batches = slurmkit.Batches(loader).",
+        )
+    if hasattr(loader.sampler, "set_epoch"):
+        tell(f"warning: {name}'s state leaves out its sampler's epoch. slurmkit.Batches(loader) keeps it")
+    loader.load_state_dict(state)
+    loader.state_dict()  # Starts its iterator now, as that draws a random number.
+
+
+def _holds_shards(state: Any) -> bool:
+    if isinstance(state, Mapping | list):
+        return any(map(_holds_shards, state.values() if isinstance(state, Mapping) else state))
+    return type(state).__name__ in ("DTensor", "ShardedTensor")

@@ -93,7 +93,10 @@ class Session:
             say(message)
 
     def restore(self, load: Callable[[Found], None]) -> Found | None:
-        found = self.saver.find()
+        return self.resume(self.saver.find(), load)
+
+    def resume(self, found: Found | None, load: Callable[[Found], None]) -> Found | None:
+        """The second half of `restore`, for a caller that must know the checkpoint before it can load it."""
         if found:
             load(found)
             self.step = self.saved_step = found.checkpoint.step

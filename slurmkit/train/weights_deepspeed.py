@@ -1,6 +1,7 @@
 """DeepSpeed engines, ZeRO 0 to 3: the folder is one that `load_checkpoint` and `zero_to_fp32.py` read."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from deepspeed.runtime.checkpoint_engine.torch_checkpoint_engine import TorchChe
 
 from slurmkit.core.errors import CheckpointError
 from slurmkit.train.peers import Peers
+from slurmkit.train.reshard import resharding
 from slurmkit.train.weights import write
 
 TAG = "deepspeed"
@@ -55,7 +57,9 @@ class DeepSpeedWeights:
             (folder / "latest").write_text(TAG)
 
     def load(self, folder: Path, saved_world_size: int) -> None:
-        loaded, _ = self.engine.load_checkpoint(str(folder), tag=TAG)
+        resized = saved_world_size != self.peers.world_size
+        with resharding(self.engine, folder / TAG, saved_world_size) if resized else nullcontext():
+            loaded, _ = self.engine.load_checkpoint(str(folder), tag=TAG)
         if loaded is None:  # DeepSpeed only warns, and would train on from step 0.
             raise CheckpointError(
                 f"DeepSpeed found nothing in {folder} that fits this engine",

@@ -1,4 +1,4 @@
-"""FSDP and other sharded models: a folder that `torch.distributed.checkpoint` loads on any number of ranks."""
+"""FSDP and other sharded models: a `torch.distributed.checkpoint` folder, for any number of ranks."""
 
 from pathlib import Path
 from typing import Any
