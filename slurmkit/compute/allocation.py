@@ -60,7 +60,7 @@ class Allocation:
 
     def steps(self) -> list[Step]:
         """srun commands that together give each node one task, with all of the job's GPUs and CPUs there."""
-        shared = ["--overlap", "--export=ALL", "--cpu-bind=none", "--mpi=none", "--kill-on-bad-exit=0"]
+        shared = ["--overlap", "--export=ALL", "--mpi=none", "--kill-on-bad-exit=0"]
         shared += ["--wait=0", "--input=all", "--job-name=slurmkit"]
         if same_cpus := re.fullmatch(r"(\d+)(\(x\d+\))?", os.environ.get("SLURM_JOB_CPUS_PER_NODE", "")):
             shared.append(f"--cpus-per-task={same_cpus[1]}")

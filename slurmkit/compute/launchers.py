@@ -44,10 +44,10 @@ def rank_command(workload: Workload) -> list[str]:
 def plan(launcher: str, layout: Layout, node: str, hostfile: str) -> list[Process]:
     """The processes that the agent starts on `node`, each with the variables to add."""
     nodes, node_rank, slots = len(layout.slots), list(layout.slots).index(node), layout.slots[node]
-    master = {"MASTER_ADDR": layout.address, "MASTER_PORT": layout.port}
+    master = {"MASTER_ADDR": layout.address, "MASTER_PORT": layout.port, "NODE_RANK": node_rank}
     # torchrun takes any of its options from a PET_ variable.
-    pet = {"NNODES": nodes, "NPROC_PER_NODE": slots, "NODE_RANK": node_rank, **master}
-    per_node = _text({**master, "NODE_RANK": node_rank, **{f"PET_{name}": pet[name] for name in pet}})
+    pet = {"NNODES": nodes, "NPROC_PER_NODE": slots, **master}
+    per_node = _text({**master, **{f"PET_{name}": pet[name] for name in pet}})
     if launcher == "exec":
         return [([*KEEPER], per_node)]
     if launcher == "torchrun":
@@ -63,7 +63,7 @@ def plan(launcher: str, layout: Layout, node: str, hostfile: str) -> list[Proces
         **master,
         "WORLD_SIZE": layout.world_size,
         **dict.fromkeys(("LOCAL_WORLD_SIZE", "LOCAL_SIZE"), slots),
-        **dict.fromkeys(("GROUP_RANK", "NODE_RANK", "CROSS_RANK"), node_rank),
+        **dict.fromkeys(("GROUP_RANK", "CROSS_RANK"), node_rank),
         **dict.fromkeys(("GROUP_WORLD_SIZE", "CROSS_SIZE"), nodes),
         "TORCHELASTIC_RUN_ID": "slurmkit",  # Lightning otherwise takes its ranks from Slurm's tasks.
     }

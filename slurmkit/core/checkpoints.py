@@ -132,7 +132,7 @@ class Store:
         for name in ours:
             (checkpoint.path / name).unlink()
         if checkpoint.sizes_on_disk():
-            checkpoint.path.rename(_unused(checkpoint.path, "pruned"))
+            (checkpoint.path.rename(_unused(checkpoint.path, "pruned")) / UNFINISHED).unlink()
         else:
             _delete(checkpoint.path)
 

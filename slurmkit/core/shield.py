@@ -75,8 +75,13 @@ def _wake_signal() -> int:
 
 def _relay(main_thread: int) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # The rest are the main thread's.
+    nudges = 0
     while True:
-        received = signal.sigwaitinfo(WARNINGS)
+        received = signal.sigtimedwait(WARNINGS, 0.1) if nudges else signal.sigwaitinfo(WARNINGS)
+        if received is None:
+            nudges -= 1
+            signal.pthread_kill(main_thread, _wake_signal())
+            continue
         family = {os.getpid(), os.getppid(), *map(int, os.environ.get(FAMILY_VARIABLE, "").split())}
         if received.si_pid not in family:
             continue
@@ -86,7 +91,8 @@ def _relay(main_thread: int) -> None:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [received.si_signo])
         signal.raise_signal(received.si_signo)
         signal.pthread_sigmask(signal.SIG_BLOCK, [received.si_signo])
-        signal.pthread_kill(main_thread, _wake_signal())  # Python handlers wait for the main thread.
+        # A Python handler runs once the main thread wakes, and one nudge can land just before it sleeps.
+        nudges = 50
 
 
 @functools.cache

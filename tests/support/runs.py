@@ -5,12 +5,17 @@ import shlex
 import subprocess
 from pathlib import Path
 
+import psutil
+
 from slurmkit.core.events import read_events
 from slurmkit.core.history import read_history
 from slurmkit.core.rundir import RunDir
 from support import SLURMKIT, WORKERS, slurmkit, wait_for
 
 TRAIN = WORKERS / "train.py"
+REPORT = WORKERS / "report.py"
+OWN_CHECKPOINTS = WORKERS / "own_checkpoints.py"
+_undisturbed = {}
 
 
 def status(run="run"):
@@ -89,3 +94,23 @@ def submit(cluster, *arguments, options="", run="run"):
         ["#!/bin/bash", *(f"#SBATCH {line}" for line in directives), "trap '' USR1", f"exec {command}"]
     )
     return cluster.sbatch(*options.split(), input=script + "\n")
+
+
+def seen(job_id="local"):
+    """What each rank of workers/report.py was given."""
+    return [json.loads(path.read_text()) for path in sorted(Path().glob(f"seen-{job_id}-*.json"))]
+
+
+def undisturbed(ranks, *arguments):
+    """The results of workers/train.py without faults. Computed once in each test process."""
+    if (ranks, arguments) not in _undisturbed:
+        slurmkit("run", "--run-dir", "calm", "--procs-per-node", ranks, TRAIN, *arguments)
+        _undisturbed[ranks, arguments] = results("calm")
+    return _undisturbed[ranks, arguments]
+
+
+def is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

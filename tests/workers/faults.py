@@ -34,6 +34,7 @@ ACTIONS = {
     "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
     "freeze": lambda: os.kill(os.getpid(), signal.SIGSTOP),
     "block": lambda: wait_until(released),
+    "hold": lambda: wait_until(link_dir().pause.exists),
     "await-warning": lambda: wait_until(lambda: link_dir().pause.exists() or released()),
     "skip": lambda: None,  # The script does it, on seeing this name returned.
 }
