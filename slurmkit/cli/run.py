@@ -54,6 +54,11 @@ def workload_options(command: Callable[..., Any]) -> Callable[..., Any]:
             metavar="SIG",
             help="Hand the warning, as this signal, to a script that has its own checkpoint code.",
         ),
+        click.option(
+            "--freeze/--no-freeze",
+            default=None,
+            help="Run a copy of the code, which later edits cannot change.  [default: on for submit]",
+        ),
     ]
     for option in reversed(options):
         command = option(command)
@@ -62,16 +67,9 @@ def workload_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
 @click.command(cls=ScriptCommand, context_settings=SCRIPT_TAKES_THE_REST)
 @workload_options
+@click.option("--smoke", is_flag=True, hidden=True, help="Fail if the script passes the smoke test's steps.")
 @click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="SCRIPT|-m MODULE [ARGS]...")
-def run(
-    command: tuple[str, ...],
-    launcher: str | None,
-    procs_per_node: int | None,
-    run_dir: Path | None,
-    hang_timeout: str | None,
-    max_restarts: int | None,
-    forward_signal: str | None,
-) -> None:
+def run(command: tuple[str, ...], run_dir: Path | None, smoke: bool, **options: Any) -> None:
     """Supervise a script, in an allocation or on this machine.
 
     Starts the ranks, has them save when warned, restarts them after a fault and requeues the job. Exits
@@ -80,16 +78,17 @@ def run(
     import signal
 
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])  # Held until the supervisor listens.
-    from slurmkit.compute.supervisor import supervise
-    from slurmkit.core.units import parse_duration
-    from slurmkit.core.workload import Workload, parse_signal
+    import os
 
-    workload = Workload(
-        command=command,
-        launcher=launcher or "direct",
-        procs_per_node=procs_per_node,
-        hang_timeout_s=None if hang_timeout is None else parse_duration(hang_timeout, "--hang-timeout"),
-        max_restarts=max_restarts,
-        forward_signal=None if forward_signal is None else parse_signal(forward_signal, "--forward-signal"),
-    )
-    raise SystemExit(supervise(workload, run_dir))
+    from slurmkit.compute.supervisor import supervise
+    from slurmkit.core import settings
+    from slurmkit.core.job import workload_of
+    from slurmkit.core.rundir import RunDir
+
+    # A submission has put the settings in its script, and later edits must not change that job.
+    submitted = run_dir is not None and RunDir(run_dir).script.exists()
+    job = (settings.Settings() if submitted else settings.load().without("freeze")).with_options(options).job
+    for name, value in settings.job_variables(job).items():
+        if name not in (job.env or {}) or name not in os.environ:  # The batch script's own exports win.
+            os.environ[name] = value
+    raise SystemExit(supervise(workload_of(job, command=command, smoke=smoke), run_dir))

@@ -22,11 +22,11 @@ from slurmkit.core import requests, slurm
 from slurmkit.core.errors import say
 from slurmkit.core.events import EventLog
 from slurmkit.core.files import read_json, write_json
-from slurmkit.core.history import End, Outcome, Progress
+from slurmkit.core.history import End, Fault, Outcome, Progress
 from slurmkit.core.link import Stage
 from slurmkit.core.rundir import AttemptDir, RunDir
 from slurmkit.core.units import format_duration
-from slurmkit.core.workload import Workload
+from slurmkit.core.workload import SMOKE_STEPS, Workload
 
 NODE_SILENCE_S = 20
 _LAST_WORDS_S = 1  # For the other ranks' errors, and the failing rank's own exit.
@@ -73,6 +73,11 @@ class Attempt:
         finally:
             self.fleet.close(patience_s=1 if self.tally.lost or not self.tally.launched else 20)
         outcome = self.tally.outcome()
+        if self._overran_smoke_test():
+            detail = (
+                f"the script ignores --max-steps {SMOKE_STEPS}: it reached step {self.tally.progress.step}"
+            )
+            outcome = Outcome(End.CRASHED, detail, fault=Fault.SCRIPT)
         interruptions = self.interruptions
         return replace(
             outcome, warning=interruptions.warning, warned_at_once=interruptions.instant
@@ -148,8 +153,9 @@ class Attempt:
         self.interruptions.tick()
         self.tally.find_lost(NODE_SILENCE_S)
         for kind, name in requests.take(self.plan.run, slurm.own_job_id()):
-            if kind == requests.STOP:
+            if kind in (requests.STOP, requests.STOP_NOW):
                 self.interruptions.warn("stop")
+                self.interruptions.impatient |= kind == requests.STOP_NOW
             elif kind == requests.STACKS:
                 self._ask_for_stacks(name, None)
         watching = self.tally.launched and "halt" not in self.ordered and not self.dumps
@@ -161,8 +167,13 @@ class Attempt:
         with contextlib.suppress(OSError):
             write_json(self.plan.folder.progress, asdict(self._now()))
 
+    def _overran_smoke_test(self) -> bool:
+        return self.plan.workload.smoke and self.tally.progress.step > SMOKE_STEPS
+
     def _steer(self) -> None:
         tally, interruptions = self.tally, self.interruptions
+        if self._overran_smoke_test():
+            self._order_once("halt", grace_s=0)
         if tally.progress.step > tally.progress.first_step:
             self._order_once("share-cache")
         if interruptions.warning and not tally.completed:
@@ -181,9 +192,7 @@ class Attempt:
             return
         if self._order_once("pause"):
             self.events.write("warning", cause=warning)
-            say(
-                f"{_WARNINGS[warning]}: {'saving, then pausing' if resumes else 'no Loop is there to save'}"
-            )
+            say(f"{_WARNINGS[warning]}: {'saving, then pausing' if resumes else 'no Loop is there to save'}")
         can_save = tally.progress.used_loop or self.plan.workload.forward_signal
         if (interruptions.ending or warning == "stop") and not can_save and self._order_once("terminate"):
             tally.cut_off = not tally.failed

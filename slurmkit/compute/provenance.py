@@ -1,13 +1,17 @@
 """What an attempt ran with, for whoever later asks what changed."""
 
 import contextlib
+import os
 import platform
 import subprocess
 from collections.abc import Mapping
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 from slurmkit import __version__
+from slurmkit.compute.frozen_imports import COPY_VARIABLE
+from slurmkit.core.freezing import Frozen
 from slurmkit.core.secrets import is_secret_name, redact_text
 
 _LIBRARIES = ("torch", "deepspeed", "triton", "transformers", "accelerate", "lightning", "huggingface-hub")
@@ -23,6 +27,8 @@ def versions() -> dict[str, str]:
 
 
 def git_state() -> dict[str, Any] | None:
+    if COPY_VARIABLE in os.environ and (frozen := Frozen.at(Path(os.environ[COPY_VARIABLE]))):
+        return frozen.git  # The checkout may have moved on since.
     command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "--untracked-files=no"]
     try:
         lines = subprocess.run(command, capture_output=True, timeout=5, check=True).stdout.splitlines()

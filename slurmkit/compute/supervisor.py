@@ -7,12 +7,12 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from slurmkit.compute import attempt, policy
+from slurmkit.compute import attempt, frozen_imports, origin, policy
 from slurmkit.compute.allocation import Allocation
 from slurmkit.compute.interruptions import Interruptions
 from slurmkit.compute.policy import JobState, Situation
 from slurmkit.compute.requeue import requeue
-from slurmkit.core import catalog, history, hub, owners
+from slurmkit.core import catalog, freezing, history, hub, owners
 from slurmkit.core.errors import SlurmError, UsageError, say
 from slurmkit.core.history import Action, Attempt, Decision, End, Outcome, Progress
 from slurmkit.core.rundir import RunDir
@@ -26,15 +26,18 @@ _RELAUNCH_DELAY_S = 3
 def supervise(workload: Workload, run_dir: Path | None = None, name: str | None = None) -> int:
     """Run the workload until it finishes, fails or needs another allocation. Returns an exit code."""
     interruptions = Interruptions(Allocation.current())
-    workload.check()
+    if not (workload.freeze and run_dir and RunDir(run_dir).code.exists()):  # The original may be gone.
+        workload.check()
     name = name or _job_name() or workload.default_name
     run = RunDir(run_dir.resolve()) if run_dir else _default_run(name, workload, interruptions.allocation)
-    run.create(name, workload)
+    if not run.exists():
+        run.create(name, workload, **origin.describe(interruptions.allocation))
     if not _same_command(run, workload):
         raise UsageError(
             f"{run.path} belongs to another command: {' '.join(run.job()['command'])}",
             "Choose another --run-dir, or change that run's arguments with `slurmkit resume`.",
         )
+    workload = _from_frozen_code(run, workload) if workload.freeze else workload
     me = owners.this_process()
     previous = owners.claim(run, me)
     catalog.remember(run)
@@ -47,6 +50,19 @@ def supervise(workload: Workload, run_dir: Path | None = None, name: str | None 
         if decision is None or decision.action != Action.REQUEUE:
             owners.release(run, me)
     return supervisor.conclude(decision)
+
+
+def _from_frozen_code(run: RunDir, workload: Workload) -> Workload:
+    """A submission has made the copy already. Under plain sbatch, the first start makes it."""
+    if not run.code.exists():
+        freezing.write(freezing.plan([workload.command], run.path.parent), run.code)
+    if not (frozen := freezing.Frozen.at(run.code)):
+        raise UsageError(
+            f"{run.code} is not slurmkit's copy of the code", "Move it away, or use --no-freeze."
+        )
+    os.environ[frozen_imports.COPY_VARIABLE] = str(frozen.folder)
+    os.environ[frozen_imports.ROOT_VARIABLE] = str(frozen.root)
+    return replace(workload, command=frozen.command(workload.command))
 
 
 def _job_name() -> str | None:

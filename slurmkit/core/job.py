@@ -10,6 +10,7 @@ from slurmkit.core.errors import UsageError, near_miss
 from slurmkit.core.units import parse_duration, parse_memory_mib, parse_time_limit
 from slurmkit.core.workload import Workload, parse_signal
 
+# ruff: noqa: RUF009 - `_key` returns a dataclass field.
 StrPath = str | os.PathLike[str]
 # What people bring from sbatch and submitit, where spelling alone would suggest nothing.
 _KNOWN_ELSEWHERE = {

@@ -6,6 +6,7 @@ from slurmkit.core.files import read_json, write_json
 from slurmkit.core.rundir import RunDir
 
 STOP = "stop"  # Save, then end for good.
+STOP_NOW = "stop-now"  # End for good, with no save.
 STACKS = "stacks"  # Dump every rank's stack into the attempt's `stacks(NAME)`, where NAME is the request's.
 
 

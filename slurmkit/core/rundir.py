@@ -64,6 +64,20 @@ class RunDir:
         return self.path / "job.json"
 
     @property
+    def script(self) -> Path:
+        """What the latest submission sent to Slurm."""
+        return self.path / "job.sbatch"
+
+    @property
+    def log(self) -> Path:
+        """A submitted job's whole output, with the supervisor's and Slurm's own messages."""
+        return self.path / "slurm.log"
+
+    @property
+    def code(self) -> Path:
+        return self.path / "code"
+
+    @property
     def owners(self) -> Path:
         return self.path / "owners"
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from slurmkit.core.errors import UsageError, near_miss
 
 FORWARDABLE_SIGNALS = ("USR1", "USR2", "TERM", "INT", "HUP")
+SMOKE_STEPS = 5
 
 
 def parse_signal(text: str, source: str) -> str:
@@ -24,6 +25,8 @@ class Workload:
     hang_timeout_s: float | None = None
     max_restarts: int | None = None
     forward_signal: str | None = None
+    freeze: bool = False  # Run the copy of the code that is in the run directory.
+    smoke: bool = False  # Fail on passing SMOKE_STEPS.
 
     @property
     def default_name(self) -> str:

@@ -1,0 +1,42 @@
+"""Calls a submitted Python function on one rank. Its arguments only tell people what runs."""
+
+import contextlib
+import os
+import pickle
+import sys
+import traceback
+from pathlib import Path
+
+import cloudpickle
+
+from slurmkit.core import calls
+from slurmkit.core.files import fsync
+from slurmkit.core.link import link_dir
+from slurmkit.core.rundir import AttemptDir, RunDir
+from slurmkit.core.secrets import redact_text
+
+
+def main() -> None:
+    folder = link_dir()
+    assert folder, "a submitted function is started by slurmkit's agent"
+    attempt = AttemptDir(Path(folder.read_launch()["attempt"]))
+    run, rank = RunDir(attempt.path.parents[1]), int(os.environ["RANK"])
+    del sys.argv[1:]
+    try:
+        with calls.call_file(run).open("rb") as file:
+            sys.path[:] = dict.fromkeys([*pickle.load(file), *sys.path])
+            function, args, kwargs = pickle.load(file)
+        value = function(*args, **kwargs)
+        if rank == 0:
+            draft = calls.result_file(run).with_suffix(".draft")
+            draft.write_bytes(cloudpickle.dumps(value))
+            fsync(draft)
+            draft.replace(calls.result_file(run))
+    except Exception:
+        with contextlib.suppress(OSError):
+            calls.traceback_file(attempt, rank).write_text(redact_text(traceback.format_exc()))
+        raise
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,44 @@
+"""What a job that slurmkit did not submit had asked Slurm for, so that `resume` can ask again."""
+
+import os
+import re
+import sys
+from typing import Any
+
+from slurmkit.compute.allocation import Allocation, gpus_by_node_list
+from slurmkit.core import slurm
+from slurmkit.core.errors import SlurmError
+
+_KEY_BY_FIELD = {"Partition": "partition", "Account": "account", "QOS": "qos", "Features": "constraint"}
+
+
+def describe(allocation: Allocation | None) -> dict[str, Any]:
+    """Entries for job.json: `job` holds a Job's keys, and `log` is where Slurm writes the job's output."""
+    entry = {"python": sys.executable, "activate": os.environ.get("SLURMKIT_ACTIVATE")}
+    if allocation is None:
+        return {"job": {"local": True}, **entry}
+    try:
+        record = slurm.show_job(allocation.job_id)
+    except SlurmError:
+        return {"job": {"nodes": len(allocation.nodes)}, **entry}
+    log = re.search(r"(?m)^\s*StdOut=(.+)", record)
+    return {
+        "job": {"nodes": len(allocation.nodes), **request_in(record)},
+        "log": log and log[1].replace("%x", os.environ.get("SLURM_JOB_NAME", "%x")),
+        "array_index": os.environ.get("SLURM_ARRAY_TASK_ID"),
+        **entry,
+    }
+
+
+def request_in(record: str) -> dict[str, Any]:
+    keys: dict[str, Any] = {key: slurm.field(record, name) for name, key in _KEY_BY_FIELD.items()}
+    if (limit := slurm.field(record, "TimeLimit"))[:1].isdigit():
+        keys["time"] = limit
+    keys["cpus_per_task"] = int(slurm.field(record, "MinCPUsNode") or 0)
+    keys["mem"] = slurm.field(record, "MinMemoryNode")
+    if (per_cpu := slurm.field(record, "MinMemoryCPU")) not in ("", "0"):
+        keys["sbatch"] = [f"--mem-per-cpu={per_cpu}"]
+    if count := max(gpus_by_node_list(record).values(), default=0):
+        kind = re.search(r"TresPer\w+=\S*gpu:([A-Za-z][\w.+-]*)", record)
+        keys["gpus_per_node"] = f"{kind[1]}:{count}" if kind else count
+    return {key: value for key, value in keys.items() if value}
