@@ -18,7 +18,8 @@ sys.path.insert(0, str(HERE.parent))  # slurmkit is not installed yet, and its c
 
 from packages import Installer, cuda_of_modules, installed_versions  # noqa: E402
 
-from slurmkit.core.environment import RECORD_NAME, site_setting  # noqa: E402
+from slurmkit.core import settings  # noqa: E402
+from slurmkit.core.environment import RECORD_NAME  # noqa: E402
 from slurmkit.core.errors import SlurmkitError, UsageError, say  # noqa: E402
 from slurmkit.core.files import read_json, write_json  # noqa: E402
 
@@ -51,8 +52,8 @@ def last_env() -> str | None:
 
 def settle(options: argparse.Namespace, last: dict[str, object]) -> None:
     """Strongest first: a flag, a setting, a loaded module, the last build."""
-    options.cuda = options.cuda or site_setting("cuda") or cuda_of_modules(os.environ)
-    options.gpu_arch = options.gpu_arch or site_setting("gpu_arch") or os.environ.get("TORCH_CUDA_ARCH_LIST")
+    options.cuda = options.cuda or settings.get("cuda") or cuda_of_modules(os.environ)
+    options.gpu_arch = options.gpu_arch or settings.get("gpu_arch") or os.environ.get("TORCH_CUDA_ARCH_LIST")
     for name in KEPT:
         if getattr(options, name) is None:
             setattr(options, name, last.get(name))
@@ -158,8 +159,7 @@ def main() -> int:
     options = parse_arguments()
     try:
         if options.print_modules:
-            modules = site_setting("modules") or ()
-            print(modules if isinstance(modules, str) else " ".join(modules))
+            print(*settings.get("modules") or ())
         else:
             build(options)
     except SlurmkitError as error:

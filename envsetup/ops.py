@@ -21,7 +21,7 @@ from importlib import import_module, metadata, util
 from pathlib import Path
 from typing import Any
 
-from slurmkit.core.environment import RECORD_NAME, torch_cuda
+from slurmkit.core.environment import RECORD_NAME, nvcc_version, torch_cuda
 from slurmkit.core.errors import SlurmkitError, UsageError, near_miss, say
 from slurmkit.core.files import read_json, write_json
 
@@ -65,13 +65,6 @@ def cpu_flags(compiler: str, asked: str) -> tuple[str, str]:
         f"{compiler} does not know the processor {asked or platform.machine()!r} (--cpu-arch)",
         "Give a name that -march takes, such as znver4, or `job` to build on a compute node.",
     )
-
-
-def nvcc_version() -> str | None:
-    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
-    nvcc = shutil.which(f"{home}/bin/nvcc" if home else "nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
-    said = subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout if nvcc else ""
-    return next(iter(re.findall(r"release (\d+\.\d+)", said)), None)
 
 
 def why_not_fused(cuda: str, nvcc: str | None, gpu_arch: str) -> str | None:

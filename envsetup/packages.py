@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from slurmkit.core.environment import nvcc_version
 from slurmkit.core.errors import SlurmkitError, UsageError, say
 
 TORCH_INDEX = "https://download.pytorch.org/whl"
@@ -31,9 +32,7 @@ def cuda_of_modules(environ: Mapping[str, str]) -> str | None:
             continue
         if named := re.search(r"(?<![\d.])1\d\.\d", module.lower().partition("cuda")[2]):
             return named[0]
-        if nvcc := shutil.which("nvcc", path=environ.get("PATH")):
-            said = subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout
-            return next(iter(re.findall(r"release (\d+\.\d)", said)), None)
+        return nvcc_version()
     return None
 
 

@@ -12,7 +12,7 @@ from slurmkit import __version__
 from slurmkit.core.errors import SlurmkitError
 
 SECTIONS: dict[str, list[str]] = {
-    "Before a run": ["prefetch"],
+    "Before a run": ["doctor", "prefetch", "lint"],
     "Start": ["run", "hostfile"],
     "During": ["status"],
     "After": [],

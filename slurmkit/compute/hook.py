@@ -6,9 +6,11 @@ import os
 import signal
 import sys
 import time
+from pathlib import Path
 from types import FrameType, TracebackType
 from typing import Any
 
+from slurmkit.compute import frozen_imports
 from slurmkit.compute.imports import after_import
 from slurmkit.core import shield
 from slurmkit.core.errors import SlurmkitError, say
@@ -18,6 +20,7 @@ RANK_PID_VARIABLE = "SLURMKIT_RANK_PID"
 
 
 def start() -> None:
+    frozen_imports.install()
     is_rank = os.environ.get("RANK", "").isdigit() and (
         os.environ.get(RANK_PID_VARIABLE, str(os.getpid())) == str(os.getpid())  # Equal after an exec.
     )
@@ -27,6 +30,15 @@ def start() -> None:
         _become_rank(link)
     else:
         shield.shield_worker()
+    after_import("huggingface_hub", _watch_hub)
+
+
+def _watch_hub(_module: object) -> None:
+    from slurmkit.compute.hub_watch import Watch
+
+    if folder := link_dir():
+        run_dir = Path(folder.read_launch()["attempt"]).parents[1]
+        Watch(run_dir, speaks=os.environ.get("RANK", "0") == "0").install()
 
 
 def _become_rank(link: Link) -> None:

@@ -137,8 +137,9 @@ class Watch:
 
     def _watch_datasets(self, load: Any) -> None:
         from datasets import config
+        from huggingface_hub import constants
 
-        cache = replace(hub.find_cache(), datasets=Path(config.HF_DATASETS_CACHE))
+        cache = hub.Cache(Path(constants.HF_HUB_CACHE), Path(config.HF_DATASETS_CACHE), "the script")
         commit = functools.partial(self.commit, cache)
         load.load_dataset_builder = exact_builder(
             load.load_dataset_builder, cache, commit, lambda repo: self._missed(cache, repo, commit(repo))

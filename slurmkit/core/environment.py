@@ -2,11 +2,31 @@
 
 import os
 import re
-from importlib import util
+import shutil
+import subprocess
+from importlib import metadata, util
 from pathlib import Path
-from typing import Any
 
 RECORD_NAME = "slurmkit-env.json"  # In the environment's own folder. envsetup/build.sh writes it.
+
+
+def existing(path: Path) -> Path:
+    """The folder, or else the one in which it would be made."""
+    return next(folder for folder in (path, *path.parents) if folder.exists())
+
+
+def version_of(name: str) -> str | None:
+    try:
+        return metadata.version(name)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def nvcc_version() -> str | None:
+    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    nvcc = shutil.which(f"{home}/bin/nvcc" if home else "nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
+    said = subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout if nvcc else ""
+    return next(iter(re.findall(r"release (\d+\.\d+)", said)), None)
 
 
 def torch_cuda() -> str | None:
@@ -18,7 +38,3 @@ def torch_cuda() -> str | None:
         r"^cuda\b.*= *['\"](\d+\.\d+)", Path(spec.origin).with_name("version.py").read_text(), re.M
     )
     return found[1] if found else None
-
-
-def site_setting(name: str) -> Any:
-    return os.environ.get(f"SLURMKIT_{name.upper()}")

@@ -1,7 +1,4 @@
-"""The Hugging Face cache: where it is, and what a job needs in order to read it.
-
-Every rank imports this, so it stands on the standard library alone.
-"""
+"""The Hugging Face cache: where it is, and what a job needs in order to read it."""
 
 import contextlib
 import hashlib
@@ -13,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
+from slurmkit.core import settings
 from slurmkit.core.files import read_json, write_json
 from slurmkit.core.repos import Repo, is_commit
 
@@ -68,6 +66,8 @@ def find_cache(environ: Mapping[str, str] = os.environ) -> Cache:
     root, source = hf_home(environ), "HF_HOME" if environ.get("HF_HOME") else "the default"
     if chosen := environ.get("SLURMKIT_HUB_CACHE"):
         root, source = _path(chosen, environ), "SLURMKIT_HUB_CACHE"
+    elif chosen := settings.get("hub_cache"):
+        root, source = _path(chosen, environ), "the setting hub_cache"
     hub = root / "hub"
     for name in ("HUGGINGFACE_HUB_CACHE", "HF_HUB_CACHE"):
         if environ.get(name):
@@ -82,7 +82,12 @@ def is_offline(environ: Mapping[str, str]) -> bool:
 
 def job_environment(environ: Mapping[str, str], *, in_slurm: bool) -> dict[str, str]:
     """The variables to add to a job so that it reads the cache that prefetch fills."""
-    added = find_cache(environ).variables
+    cache = find_cache(environ)
+    # Where the libraries find it by themselves, add nothing: that would overrule a script that sets HF_HOME.
+    own = {name: environ[name] for name in ("HF_HOME", *cache.variables) if environ.get(name)}
+    is_relative = any(not value.startswith("/") for value in own.values())
+    is_chosen = environ.get("SLURMKIT_HUB_CACHE") or settings.get("hub_cache")
+    added = cache.variables if is_chosen or is_relative else {}
     if in_slurm and not any(environ.get(name) for name in _OFFLINE):
         added["HF_HUB_OFFLINE"] = "1"  # Or a node with no internet waits minutes for files that it has.
     return added
@@ -110,16 +115,3 @@ def known_caches(environ: Mapping[str, str]) -> Path:
     """Lists the caches that prefetch has filled, so that a job which reads another can say so."""
     state = _path(environ.get("XDG_STATE_HOME") or "~/.local/state", environ)
     return state / "slurmkit" / "hub-caches.json"
-
-
-def explain_miss(traceback_text: str) -> str | None:
-    """What to do about a traceback that comes from a miss in the cache. None for any other."""
-    if named := re.findall(
-        r"slurmkit: (.* is not in the cache .*)\n.*?(slurmkit prefetch .*)", traceback_text
-    ):
-        return f"{named[-1][0]}. On a login node, run: {named[-1][1]}"
-    if re.search(
-        "LocalEntryNotFoundError|OfflineModeIsEnabled|couldn't find them in the cached", traceback_text
-    ):
-        return "A model or dataset is not in the cache. On a login node, run: slurmkit prefetch ORG/NAME"
-    return None

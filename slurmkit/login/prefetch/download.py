@@ -11,12 +11,14 @@ import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from huggingface_hub import constants, hf_hub_download
+from huggingface_hub import hf_hub_download
 
 from slurmkit.core.errors import SlurmkitError, say
 from slurmkit.login.prefetch.libraries import NO_LOCKS
 from slurmkit.login.prefetch.remote import Hub
 from slurmkit.login.prefetch.store import CHUNK_BYTES, Checksum, HubFile, Store, stamp
+
+LARGEST_OVER_HTTP_BYTES = 50e9  # The hub serves larger files through Xet only.
 
 
 class _Stopped(Exception):
@@ -85,7 +87,7 @@ class Downloader:
     def _download(self, store: Store, file: HubFile, count: Callable[[int], None]) -> str:
         store.blob(file).parent.mkdir(parents=True, exist_ok=True)
         for _ in range(2):  # The first try may have continued from bytes that were already wrong.
-            if (file.size_bytes or 0) > constants.MAX_HTTP_DOWNLOAD_SIZE:
+            if (file.size_bytes or 0) > LARGEST_OVER_HTTP_BYTES:
                 digest = self._through_xet(store, file)
             else:
                 digest = self.hub.ask(
@@ -100,7 +102,6 @@ class Downloader:
         )
 
     def _through_xet(self, store: Store, file: HubFile) -> str | None:
-        """Plain HTTP does not serve files this large."""
         repo, hub = store.repo, self.hub
         download = functools.partial(
             hf_hub_download, repo_type=repo.kind, revision=store.commit, cache_dir=store.cache.hub

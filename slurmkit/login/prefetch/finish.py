@@ -4,8 +4,8 @@ import contextlib
 import os
 import sys
 from dataclasses import replace
-from importlib import metadata
 
+from slurmkit.core.environment import version_of
 from slurmkit.core.errors import SlurmkitError, say
 from slurmkit.core.files import read_json, write_json
 from slurmkit.core.hub_datasets import prepared_folder
@@ -42,18 +42,12 @@ def _keep_main_newest(store: Store) -> None:
                 os.utime(folder)
 
 
-def _version(package: str) -> str | None:
-    with contextlib.suppress(metadata.PackageNotFoundError):
-        return metadata.version(package)
-    return None
-
-
 def prove(plan: Plan, options: Options, *, afresh: bool) -> list[str]:
     """What loaded offline. A proof stands until a file, a library or the question changes."""
     store, is_dataset = plan.store, plan.store.repo.kind == "dataset"
     if plan.request.code_only:
         return [f"code for {plan.request.needed_by}, not run" if not options.trust_remote_code else "code"]
-    versions = [_version("huggingface-hub"), _version("datasets" if is_dataset else "transformers")]
+    versions = [version_of("huggingface-hub"), version_of("datasets" if is_dataset else "transformers")]
     question = [sys.prefix, versions, plan.names, options.trust_remote_code]
     if afresh or store.receipt.get("proof", {}).get("question") != question:
         try:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
+from slurmkit.core.environment import existing
 from slurmkit.core.errors import SlurmkitError, say
 from slurmkit.core.hub import Cache
 from slurmkit.core.units import format_size
@@ -19,10 +20,6 @@ def _move(cache: Cache) -> str:
     if cache.source.endswith("HUB_CACHE"):
         return f"point {cache.source} at scratch"
     return 'put hub_cache = "/YOUR/SCRATCH/hf" in ~/.config/slurmkit/config.toml (you stay logged in)'
-
-
-def _existing(path: Path) -> Path:
-    return next(folder for folder in (path, *path.parents) if folder.exists())
 
 
 def download_bytes(plans: Sequence[Plan]) -> int:
@@ -48,10 +45,10 @@ def require_room(cache: Cache, plans: Sequence[Plan]) -> None:
     needs[cache.datasets] = sum(_prepared_bytes(plan) for plan in plans if plan.to_prepare)
     by_disk: Counter[int] = Counter()
     for folder, size_bytes in needs.items():
-        by_disk[_existing(folder).stat().st_dev] += size_bytes
+        by_disk[existing(folder).stat().st_dev] += size_bytes
     for folder in needs:
-        need_bytes = by_disk[_existing(folder).stat().st_dev]
-        if need_bytes > (free_bytes := shutil.disk_usage(_existing(folder)).free):
+        need_bytes = by_disk[existing(folder).stat().st_dev]
+        if need_bytes > (free_bytes := shutil.disk_usage(existing(folder)).free):
             raise SlurmkitError(
                 f"no room in {folder}: {format_size(need_bytes)} needed, {format_size(free_bytes)} free",
                 f"Free some space (`hf cache ls` shows what is there), or {_move(cache)}.",

@@ -1,0 +1,64 @@
+import json
+import shlex
+from pathlib import Path
+
+import pytest
+from support import SLURMKIT, execute
+
+from slurmkit.login.doctor import site
+from slurmkit.login.doctor.job import check_on_node
+from slurmkit.login.doctor.site import Place, check_site, read_site
+
+
+def findings(monkeypatch, place):
+    monkeypatch.setattr(site, "PATIENCE_S", 60)  # The machine may be busy.
+    return {check.check: check for check in check_site(read_site(), place)}
+
+
+def test_it_reads_the_site(cluster, monkeypatch):
+    checks = findings(monkeypatch, Place())
+    assert {check.status for check in checks.values()} == {"ok"}
+    assert cluster.slurm("sinfo", "--version").split()[-1] in checks["slurm"].message
+    assert "high can preempt your jobs in low (REQUEUE), with 30 s" in checks["preemption"].message
+    assert "root (no limits)" in checks["accounts"].message
+    assert "no grace time" in findings(monkeypatch, Place("graceless"))["preemption"].message
+
+
+def test_a_stalled_controller_is_a_finding(cluster, hub):
+    with cluster.stalled_controller():
+        done = execute(SLURMKIT, "doctor", "--json", expect=1)
+    first = json.loads(done.stdout)[0]
+    assert first["check"] == "slurm" and "no answer" in first["message"]
+
+
+def test_on_a_node_with_a_cache_that_only_the_login_node_has(cluster, hub):
+    Path("hf").mkdir()
+    script = f"mount -t tmpfs tmpfs hf && exec {shlex.quote(SLURMKIT)} doctor --on-node --json"
+    done = execute("unshare", "--mount", "sh", "-c", script, expect=1)
+    checks = {check["check"]: f"{check['status']}: {check['message']}" for check in json.loads(done.stdout)}
+    assert checks["node-imports"].startswith("ok: torch, deepspeed")
+    assert checks["node-gpus"].startswith("warning: Slurm gave 1")  # They are pretend.
+    assert checks["node-runs"].startswith("ok") and "is not shared" in checks["node-cache"]
+    assert checks["node-internet"].startswith("ok: none")
+    assert not list(Path().glob(".slurmkit-*"))
+
+
+def test_a_job_that_cannot_start(cluster, hub):
+    (check,) = check_on_node(Place(), 1, ["--begin=now+1hour"])
+    assert "--wait" in check.fix
+    (check,) = check_on_node(Place("nowhere"), 60, [])
+    assert "partition" in check.message and "-p" in check.fix
+    assert not cluster.slurm("squeue", "--noheader")
+
+
+@pytest.mark.full
+def test_limits_and_preemption_by_qos(new_cluster, monkeypatch):
+    cluster = new_cluster("PreemptType=preempt/qos\nJobRequeue=0\nAccountingStorageEnforce=associations")
+    cluster.slurm("sacctmgr", "-i", "add", "qos", "urgent", "Preempt=normal")
+    cluster.slurm("sacctmgr", "-i", "modify", "qos", "normal", "set", "GraceTime=90", "MaxTRESPU=gres/gpu=16")
+    cluster.slurm("sacctmgr", "-i", "modify", "user", "root", "set", "MaxJobs=5")
+    checks = findings(monkeypatch, Place())
+    assert checks["accounts"].message == "root (MaxJobs=5); QOS normal (MaxTRESPU=gres/gpu=16)"
+    assert "QOS urgent" in checks["preemption"].message and "with 90 s" in checks["preemption"].message
+    assert checks["requeue"].status == "warning"
+    assert findings(monkeypatch, Place(account="other"))["accounts"].fix == "Use root."

@@ -1,0 +1,102 @@
+"""What a script under `slurmkit run` gets from the cache."""
+
+import os
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+from support import slurmkit as command
+from support.hub import TINY_CONFIG, rows, safetensors, two_config_dataset
+
+import slurmkit
+from slurmkit.login.prefetch import prefetch_for_job
+
+READ = """
+import sys, huggingface_hub as hub
+print("read", open(hub.hf_hub_download("acme/model", sys.argv[1])).read())
+print("snapshot", hub.snapshot_download("acme/model"))
+"""
+
+
+def run(script, *arguments, directory="run", expect=0, **variables):
+    Path("script.py").write_text(script)
+    env = os.environ | {"HF_HUB_OFFLINE": "1", **variables}
+    done = command(
+        "run", "--run-dir", directory, "--max-restarts=0", "script.py", *arguments, env=env, expect=expect
+    )
+    return done.stdout + done.stderr
+
+
+def publish(hub, version, refs=("main",), **more):
+    return hub.publish(
+        "acme/model", {"model.safetensors": safetensors("w"), "version": version, **more}, refs=refs
+    )
+
+
+@pytest.mark.parametrize("offline", ["1", pytest.param("0", marks=pytest.mark.full)])
+def test_a_run_keeps_its_revision_or_is_told(hub, offline):
+    script = READ + "sys.exit(3)"  # So that the run can be started again.
+    first = publish(hub, "one")
+    (old,) = slurmkit.prefetch("acme/model")
+    assert "read one" in run(script, "version", expect=3, HF_HUB_OFFLINE=offline)
+    second = publish(hub, "two")
+    slurmkit.prefetch("acme/model")
+
+    log = run(script, "version", expect=3, HF_HUB_OFFLINE=offline)
+    assert "read one" in log and f"snapshots/{first}" in log and f"This run keeps {first[:8]}" in log
+    shutil.rmtree(old.path)
+    log = run(script, "version", expect=3, HF_HUB_OFFLINE=offline)
+    assert "read two" in log and f"goes on with {second[:8]}" in log and f"prefetch acme/model@{first}" in log
+
+
+def test_a_jobs_pinned_revision_is_what_its_script_gets(hub):
+    publish(hub, "one", refs=["v1"], **{"config.json": TINY_CONFIG | {"n_layer": 7}})
+    publish(hub, "two")
+    slurmkit.prefetch("acme/model")
+    prefetch_for_job(["acme/model@v1"], Path("run"))
+    script = "import sys; sys.modules['torch'] = None; from transformers import AutoConfig\n"
+    assert "layers 7" in run(script + "print('layers', AutoConfig.from_pretrained('acme/model').n_layer)")
+
+
+def test_a_miss_names_the_command_that_mends_it(hub, tmp_path):
+    publish(hub, "one", **{"extra.onnx": "mended"})
+    slurmkit.prefetch("acme/model")
+    log = run(READ, "extra.onnx", expect=1, HF_HOME=str(tmp_path / "other"))
+    assert "run: slurmkit prefetch acme/model\n" in log and f"put it in {tmp_path}/hf/hub" in log
+    assert "offline-miss" not in run(READ, "never-existed", directory="optional", expect=1)
+
+    log = run(READ, "extra.onnx", expect=1)
+    command(*shlex.split(log.partition("On a login node, run: slurmkit ")[2].splitlines()[0]))
+    assert "read mended" in run(READ, "extra.onnx")
+
+
+def test_a_job_gets_the_dataset_that_it_names_or_none(hub):
+    hub.publish("datasets/acme/corpus", two_config_dataset("-old"), refs=["v1"])
+    hub.publish("datasets/acme/corpus", two_config_dataset("-new"))
+    slurmkit.prefetch(datasets="acme/corpus@v1:main")
+    script = """
+import sys; sys.modules["torch"] = None
+from datasets import load_dataset
+print("got", load_dataset("acme/corpus", "main", revision="v1", split="train")[0]["text"])
+load_dataset("acme/corpus", "main")
+"""
+    log = run(script, expect=1)
+    assert "got a-old" in log and "run: slurmkit prefetch datasets/acme/corpus:main\n" in log
+
+
+@pytest.mark.full
+def test_a_job_tells_revisions_configs_and_arguments_apart(hub):
+    hub.publish("datasets/acme/corpus", {"train.jsonl": rows("old")}, refs=["v1"])
+    hub.publish("datasets/acme/corpus", {"train.jsonl": rows("new"), "more.jsonl": rows("more")})
+    slurmkit.prefetch(datasets=["acme/corpus", "acme/corpus@v1", "acme/corpus?data_files=more.jsonl"])
+    script = """
+from datasets import load_dataset
+calls = [{}, {"name": "default"}, {"revision": "v1"}, {"data_files": ["more.jsonl"]}]
+print([load_dataset("acme/corpus", split="train", **call).map(lambda row: row)[0]["text"] for call in calls])
+print("streamed", next(iter(load_dataset("acme/corpus", split="train", streaming=True))))
+load_dataset("acme/corpus", data_files="train.jsonl")
+"""
+    log = run(script, expect=1)
+    assert "['new', 'new', 'old', 'more']" in log and "streamed {'text': 'new'}" in log
+    assert "prefetch 'datasets/acme/corpus?data_files=train.jsonl'" in log
