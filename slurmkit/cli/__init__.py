@@ -15,7 +15,7 @@ SECTIONS: dict[str, list[str]] = {
     "Before a run": ["doctor", "prefetch", "lint"],
     "Start": ["run", "hostfile"],
     "During": ["status"],
-    "After": [],
+    "After": ["report", "diagnose"],
 }
 
 
