@@ -39,6 +39,11 @@ class AttemptDir:
         return self.path / "training.jsonl"
 
     @property
+    def counted_steps(self) -> Path:
+        """Written by the first node's agent, for a script that has no Loop."""
+        return self.path / "counted.jsonl"
+
+    @property
     def hostfile(self) -> Path:
         return self.path / "hostfile"
 

@@ -1,0 +1,68 @@
+"""Picks one process's Python traceback out of a log in which many are interleaved."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from slurmkit.analysis.loglines import LONGEST_LINE, Line, parse_line
+
+_REACH_BYTES = 256 << 10
+_MESSAGE_LINES = 6
+_FRAME = re.compile(r'\s+File "(?P<file>.+)", line (?P<line>\d+)')
+_EXCEPTION = re.compile(r"(?:[\w<>]+\.)*(?P<name>_?[A-Z]\w*|error|timeout|gaierror)(?::|$)")
+_SURELY_EXCEPTION = re.compile(r"Error|Exception|Interrupt|Iteration|Exit|Failed|NotFound")
+_CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
+_LIBRARY = re.compile(r"(site|dist)-packages/|/lib/python\d|^<|/slurmkit/(train|compute|core)/|/bin/")
+
+
+@dataclass(frozen=True)
+class Traceback:
+    raised: list[Line]  # The exceptions of a chain, the last one last.
+    message: list[Line]  # The lines after that, which may continue it.
+    frame: list[Line]  # The innermost frame in the user's own code, and its source.
+    place: str | None
+    name: str | None
+
+
+def _lines_of(speaker: Line, text: bytes, start: int) -> Iterator[Line]:
+    label = str(next((part for part in speaker.speaker if part is not None), "")).encode()
+    for raw in text[start : start + _REACH_BYTES].splitlines()[1:]:
+        if label in raw[:80] and (line := parse_line(raw[:LONGEST_LINE])).speaker == speaker.speaker:
+            yield line
+
+
+def read_traceback(first: Line, text: bytes, start: int) -> Traceback:
+    """`first` is its opening line, which is at `start`."""
+    raised: list[Line] = []
+    message: list[Line] = []
+    frame: list[Line] = []
+    place = name = None
+    in_frames, own, wants_source, strays = True, False, False, 0
+    for line in _lines_of(first, text, start):
+        if line.body.startswith(_CHAINED):
+            in_frames, message = True, []
+        elif not in_frames:
+            if len(message) == _MESSAGE_LINES or "Traceback (most" in line.body:
+                break
+            message.append(line)
+        elif found := _FRAME.match(line.body):
+            library = bool(_LIBRARY.search(found["file"]))
+            if wants_source := not (library and own):
+                frame, place, own = [line], f"{found['file']}:{found['line']}", not library
+            strays = 0
+        elif line.body.startswith(" "):
+            frame += [line] * wants_source
+            wants_source = False
+        elif (found := _EXCEPTION.match(line.body)) and _is_exception(found["name"], strays):
+            raised.append(line)
+            name, in_frames = found["name"], False
+        elif (strays := strays + 1) > 200:
+            break
+    return Traceback(raised, message, frame, place, name)
+
+
+def _is_exception(name: str, strays: int) -> bool:
+    """Where ranks have no labels, another's `INFO: ...` can land in the middle."""
+    return bool(_SURELY_EXCEPTION.search(name)) or not (
+        strays or name.isupper() or name in ("Epoch", "Warning")
+    )
