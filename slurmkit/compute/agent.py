@@ -17,6 +17,7 @@ from slurmkit.compute import node, processes
 from slurmkit.compute.caches import CompileCache, cache_key
 from slurmkit.compute.channel import Message, encode_report
 from slurmkit.compute.launchers import Layout
+from slurmkit.compute.meter import Meter
 from slurmkit.compute.output import OutputPump, write_all
 from slurmkit.compute.ranks import Ranks
 from slurmkit.core.errors import say
@@ -103,8 +104,6 @@ class Agent:
         elif kind == "halt":
             self.halt_at = min(self.halt_at, time.monotonic() + order["grace_s"])
         elif kind == "signal":
-            if self.ranks and order["number"] == signal.SIGTERM:
-                self.ranks.folder.got_term.touch()
             self.report("signal", number=order["number"])
         elif self.ranks is None:
             pass
@@ -136,6 +135,8 @@ class Agent:
             defaults, self.pump, order["merge_streams"], attempt=order["attempt"], **order["for_ranks"]
         )
         self.pump.start()
+        self.meter = Meter(ranks.folder, self.attempt, self.report)
+        self.meter.start(bool(self.gpus), self.is_head)
         self.ranks = ranks
 
     def _forward_warning(self, ranks: Ranks) -> None:
@@ -170,6 +171,7 @@ class Agent:
         step = 0
         if self.ranks and self.pump:
             step = self.ranks.last_step()
+            self.meter.close()
             self.pump.close()
             self.ranks.close()
         if self.cache and self.is_head and self.completed:

@@ -61,20 +61,20 @@ def _take_signals(link: Link, forwarded: str | None) -> None:
             signal.signal(number, signal.SIG_DFL)
             os.kill(os.getpid(), number)
 
-    def report_exit_by_own_handler() -> None:
+    def report_own_handler() -> None:
         # Exit code 0 from a script's own TERM handler does not mean that its work is done.
         handler = signal.getsignal(signal.SIGTERM)
         own = callable(handler) and getattr(handler, "then", None) is not die_unless_shielded
         unfinished = link.pulse.stage != Stage.AFTER_LOOP
-        if os.getpid() == link.pid and own and unfinished and link.folder.got_term.exists():
-            link.send("left")
+        if os.getpid() == link.pid and own and unfinished:
+            link.send("handles-term")
 
     for number in shield.WARNINGS:
         shield.listen(number, die_unless_shielded)
     if forwarded:  # The agent holds the signal back until it sees that the script has a handler.
         signal.signal(signal.Signals[f"SIG{forwarded}"], signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, shield.WARNINGS)
-    atexit.register(report_exit_by_own_handler)
+    atexit.register(report_own_handler)
 
 
 def _report_exceptions(link: Link) -> None:

@@ -134,7 +134,6 @@ class Ranks:
     def terminate(self) -> None:
         """Let TERM do what it would without slurmkit, to ranks that are not in a Loop."""
         self.folder.ending.touch()
-        self.folder.got_term.touch()
         for pid in self._signal_targets():
             caught = processes.has_handler(pid, signal.SIGTERM)
             processes.send_signal(pid, signal.SIGTERM if caught else signal.SIGKILL)

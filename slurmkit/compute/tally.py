@@ -1,5 +1,6 @@
 """Adds up the agents' reports into an attempt's progress and outcome. Pure."""
 
+import signal
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -27,6 +28,7 @@ class Tally:
         self._gone: set[str] = set()
         self._failures: dict[tuple[str, int | None], Failure] = {}
         self._stuck_nodes: set[str] = set()
+        self._got_term = self._handles_term = False
 
     def add(self, message: Message, now: float) -> None:
         kind, node = message["kind"], message["node"]
@@ -49,7 +51,9 @@ class Tally:
             )
         self.paused |= kind == "paused"
         self.forwarded |= kind == "forwarded"
-        self.cut_off |= kind == "left" and not self.forwarded
+        self._got_term |= kind == "signal" and message["number"] == signal.SIGTERM
+        self._handles_term |= kind == "handles-term"
+        self.cut_off |= (kind == "left" or (self._got_term and self._handles_term)) and not self.forwarded
         if kind in ("done", "agent-ended"):
             self._gone.add(node)
         if message.get("stuck"):

@@ -5,7 +5,8 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,18 +20,34 @@ FORMAT = 1
 MANIFEST = "manifest.json"
 # Marks a folder as ours and as disposable. A step folder with neither file is never deleted.
 UNFINISHED = ".unfinished"
+BLOCK_BYTES = 1 << 24
 Manifest = dict[str, Any]
 
 
+def describe(size: int, block_digests: Iterable[bytes]) -> dict[str, Any]:
+    """A file's entry in a manifest. Its checksum is that of its blocks', so threads can share the work."""
+    return {"size": size, "xxh3": xxhash.xxh3_64_hexdigest(b"".join(block_digests))}
+
+
 def fingerprint(path: Path, *, sync: bool = False) -> dict[str, Any]:
-    digest, size, buffer = xxhash.xxh3_64(), 0, bytearray(1 << 22)
-    with path.open("rb", buffering=0) as file:
+    with path.open("rb", buffering=0) as file, ThreadPoolExecutor(io_threads()) as pool:
         if sync:
             os.fsync(file.fileno())
-        while count := file.readinto(buffer):
-            digest.update(memoryview(buffer)[:count])
-            size += count
-    return {"size": size, "xxh3": digest.hexdigest()}
+        size = os.fstat(file.fileno()).st_size
+
+        def digest(start: int) -> bytes:
+            state, end = xxhash.xxh3_64(), min(size, start + BLOCK_BYTES)
+            buffer = memoryview(bytearray(min(end - start, 1 << 20)))  # Small enough to stay in the cache.
+            while start < end and (count := os.preadv(file.fileno(), [buffer[: end - start]], start)):
+                state.update(buffer[:count])
+                start += count
+            return state.digest()
+
+        return describe(size, pool.map(digest, range(0, size, BLOCK_BYTES)))
+
+
+def io_threads() -> int:
+    return max(2, min(8, len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
 
 
 def _seal(manifest: Manifest) -> str:

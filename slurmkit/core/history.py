@@ -58,6 +58,7 @@ class Progress:
     step: int = 0
     max_steps: int | None = None
     saved_step: int | None = None  # The last one that this attempt committed.
+    save_s: float | None = None  # From that save's request to its commit.
     step_time_s: float | None = None
     metrics: dict[str, float | None] = field(default_factory=dict)
     runtime_s: float = 0

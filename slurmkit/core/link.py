@@ -43,7 +43,6 @@ class LinkDir:
         self.messages = path / "messages"
         self.lifeline = path / "lifeline"  # A pipe that reaches its end when the agent dies.
         self.pause = path / "pause"  # Exists once the ranks should save and leave.
-        self.got_term = path / "got-term"  # Exists once TERM has reached this node's processes.
         self.ending = path / "ending"  # Exists once ranks with nothing to save should die of TERM.
 
     def pulse(self, rank: int) -> Path:

@@ -84,6 +84,9 @@ class Loop:
         try:
             self._weights = weights_of(self._model, self._optimizer, session.peers)
             self._rank_state = RankState(session.peers.rank, self._data, self._extra, self._weights.module)
+            session.prepare(self._weights)
+            session.pace.watch(self._weights.module)
+            session.recorder.count_samples(self._data)
             session.restore(self._load)
         except BaseException as error:
             session.close(error)
@@ -121,7 +124,7 @@ class Loop:
         while session.step != max_steps:
             due = session.due()
             if due or self._is_milestone():
-                self.save()
+                self._start_save()
             if due & Due.PAUSE:
                 session.pause()
             session.begin_step()
@@ -132,7 +135,8 @@ class Loop:
 
     def save(self) -> None:
         """Commit a checkpoint now. Collective. Call it last in a turn, as a resume starts at the next."""
-        self._session.save(self.step, self._write, kind=self._weights.kind)
+        self._start_save()
+        self._session.settle()
 
     def log(self, **metrics: Any) -> None:
         """Record rank 0's numbers for this step. Tensors are read later, so the GPU is not waited for."""
@@ -143,6 +147,9 @@ class Loop:
         return self._session.phase(
             name, 0 if timeout is None else parse_duration(timeout, "a phase's timeout")
         )
+
+    def _start_save(self) -> None:
+        self._session.save(self.step, self._write, kind=self._weights.kind)
 
     def _end_turn(self) -> None:
         if self._in_turn:

@@ -14,6 +14,7 @@ from slurmkit.core.errors import UsageError
 from slurmkit.core.events import EventLog
 from slurmkit.core.link import Link
 from slurmkit.core.rundir import AttemptDir
+from slurmkit.train.batches import Batches
 
 _WRITE_EVERY_S = 2
 _PRINT_EVERY_S = 10
@@ -36,6 +37,7 @@ class _Steps:
     ended_at: float = 0
     seconds: list[float] = field(default_factory=list)
     logged: list[tuple[str, int, Any]] = field(default_factory=list)
+    samples: int = 0
     copied: Any = None  # A CUDA event.
 
     def start_copy(self) -> None:
@@ -67,9 +69,14 @@ class Recorder:
         self.link = link
         self.events = EventLog(attempt.training_events) if attempt and self.active else None
         self.max_steps: int | None = None
+        self._batches: Batches | None = None
         self._open = _Steps()
         self._closed: deque[_Steps] = deque()
         self._written_at = self._printed_at = -math.inf
+
+    def count_samples(self, data: object) -> None:
+        if isinstance(data, Batches):
+            self._batches, data._uncounted_samples = data, 0
 
     def event(self, name: str, /, **fields: Any) -> None:
         if self.events:
@@ -91,15 +98,20 @@ class Recorder:
             return
         self._open.last, self._open.ended_at = step, time.time()
         self._open.seconds.append(round(seconds, 6))
+        if self._batches is not None:
+            self._open.samples += self._batches._uncounted_samples
+            self._batches._uncounted_samples = 0
         if time.monotonic() - self._written_at >= _WRITE_EVERY_S:
             self._close_open()
-        while self._closed and (self._closed[0].copied is None or self._closed[0].copied.query()):
-            self._write(self._closed.popleft())
+        self._write_closed(wait=False)
 
-    def flush(self) -> None:
-        """Write everything, waiting for the GPU if need be."""
+    def flush(self, wait: bool = True) -> None:
+        """Write everything, or without `wait`, everything that the GPU has delivered."""
         self._close_open()
-        while self._closed:
+        self._write_closed(wait)
+
+    def _write_closed(self, wait: bool) -> None:
+        while self._closed and (wait or self._closed[0].copied is None or self._closed[0].copied.query()):
             self._write(self._closed.popleft())
 
     def _close_open(self) -> None:
@@ -110,7 +122,8 @@ class Recorder:
 
     def _write(self, steps: _Steps) -> None:
         metrics = steps.metrics()
-        self.event("steps", last=steps.last, ended_at=steps.ended_at, seconds=steps.seconds, metrics=metrics)
+        work = {"seconds": steps.seconds, "samples": steps.samples or None}
+        self.event("steps", last=steps.last, ended_at=steps.ended_at, **work, metrics=metrics)
         if not steps.seconds:
             return
         latest = {name: values[max(values)] for name, values in metrics.items()}

@@ -2,15 +2,22 @@
 
 import contextlib
 import shutil
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from slurmkit.core.checkpoints import Checkpoint, Manifest, Store, fingerprint, share_of
 from slurmkit.core.errors import CheckpointError, SaveError, say
 from slurmkit.core.units import format_size
+from slurmkit.train.host_memory import BlockPool, current_gpu
+from slurmkit.train.overlap import Overlap
 from slurmkit.train.peers import PeerFailed, Peers
+from slurmkit.train.snapshot import Snapshot
 
 
 @dataclass(frozen=True)
@@ -24,40 +31,84 @@ class Saver:
     def __init__(self, store: Store, peers: Peers, keep: int | None, keep_every: int | None) -> None:
         self.store, self.peers = store, peers
         self.keep, self.keep_every = keep, keep_every
-        self._checked_room = False
+        self.pool = BlockPool()
+        self.overlap = Overlap()
+        self._writers = Peers()  # A group of their own, as they talk while the training threads do.
+        self._checked_room = self._told_of_memory = False
 
-    def save(self, step: int, write: Callable[[Path], None], **facts: Any) -> int:
-        """Have `write` fill a new folder, sync it, commit it, and only then prune. Returns bytes."""
-        try:
+    def start(
+        self, step: int, write: Callable[[Path], None], on_commit: Callable[[int], None], **facts: Any
+    ) -> Future[None]:
+        """Take a snapshot of what `write` saves. A thread writes it, commits, and only then prunes."""
+        snapshot = Snapshot(self.pool, self.overlap)
+
+        def take() -> None:
+            with snapshot.taking():
+                write(checkpoint.path)
+
+        with self._cleared_up_on_error(step, self.peers):
             checkpoint = self.peers.from_first(lambda: self.store.begin(step))
-            self.peers.together(lambda: write(checkpoint.path))
-            return self.commit(checkpoint, **facts)
+            self.peers.together(take)
+        if snapshot.short_of_memory and not self._told_of_memory:
+            self._told_of_memory = True
+            say(
+                f"warning: rank {self.peers.rank} has no room in host memory for a copy of its state, so "
+                "training waits while it saves. Raise --mem to save in the background"
+            )
+        gpu = current_gpu()
+        future: Future[None] = Future()
+
+        def finish() -> None:
+            try:
+                if gpu is not None:
+                    torch.cuda.set_device(gpu)
+                with self._cleared_up_on_error(step, self._writers):
+                    size_bytes = self._commit(checkpoint, snapshot, facts)
+                on_commit(size_bytes)
+                if self.peers.rank == 0:
+                    self._prune(size_bytes)
+                future.set_result(None)
+            except BaseException as error:
+                future.set_exception(error)
+
+        # A daemon, so that a rank which fails need not wait for peers that are gone.
+        threading.Thread(target=finish, name="slurmkit-save", daemon=True).start()
+        return future
+
+    @contextlib.contextmanager
+    def _cleared_up_on_error(self, step: int, peers: Peers) -> Iterator[None]:
+        try:
+            yield
         except (OSError, PeerFailed) as error:
-            self.peers.from_first(self._clear_up)
+            peers.from_first(self._clear_up)
             raise SaveError(
                 f"step {step} was not saved in {self.store.path}: {error}. Earlier checkpoints are intact",
                 "If the disk or quota is full, free some space or lower keep=, then resume the run.",
             ) from error
 
-    def commit(self, checkpoint: Checkpoint, **facts: Any) -> int:
-        """Commit a folder into which every rank has finished writing."""
-        sizes = self.peers.from_first(checkpoint.sizes_on_disk)
-        mine = share_of(sizes, self.peers.rank, self.peers.world_size)
-        shares = self.peers.together(
-            lambda: {name: fingerprint(checkpoint.path / name, sync=True) for name in mine}
+    def _commit(self, checkpoint: Checkpoint, snapshot: Snapshot, facts: dict[str, Any]) -> int:
+        peers = self._writers
+        files = _merged(peers.together(lambda: snapshot.write(checkpoint.path, peers.group)))
+        # What a framework wrote by itself still has to be synced and hashed.
+        sizes = peers.from_first(checkpoint.sizes_on_disk)
+        mine = share_of({name: sizes[name] for name in sizes.keys() - files}, peers.rank, peers.world_size)
+        files |= _merged(
+            peers.together(lambda: {name: fingerprint(checkpoint.path / name, sync=True) for name in mine})
         )
-        files = dict(sorted(file for share in shares for file in share.items()))
+        peers.from_first(lambda: self.store.commit(checkpoint, files, world_size=peers.world_size, **facts))
+        return sum(file["size"] for file in files.values())
 
-        def finish() -> None:
-            self.store.commit(checkpoint, files, world_size=self.peers.world_size, **facts)
-            try:
-                self.store.prune(self.keep, self.keep_every)
-                self._warn_if_cramped(sum(sizes.values()))
-            except OSError as error:
-                say(f"warning: could not remove an old checkpoint: {error}")
+    def _prune(self, size_bytes: int) -> None:
+        try:
+            self.store.prune(self.keep, self.keep_every)
+            self._warn_if_cramped(size_bytes)
+        except OSError as error:
+            say(f"warning: could not remove an old checkpoint: {error}")
 
-        self.peers.from_first(finish)
-        return sum(sizes.values())
+    def close(self) -> None:
+        self.overlap.close()
+        self.pool.close()
+        self._writers.close()
 
     def _clear_up(self) -> None:
         with contextlib.suppress(OSError):
@@ -111,3 +162,7 @@ class Saver:
                 f" It is kept as {self.store.set_aside(checkpoint).name}." if checkpoint.path.exists() else ""
             )
             say(f"warning: checkpoint step-{step} is damaged ({reason}); falling back to an older one.{kept}")
+
+
+def _merged(shares: list[dict[str, Any]]) -> dict[str, Any]:
+    return {name: entry for share in shares for name, entry in share.items()}

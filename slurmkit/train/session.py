@@ -5,9 +5,12 @@ A Loop drives it, and so do the callbacks for frameworks that have a loop of the
 
 import contextlib
 import enum
+import math
 import os
+import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -17,18 +20,23 @@ from slurmkit.core.errors import UsageError, say
 from slurmkit.core.link import Stage
 from slurmkit.core.rundir import AttemptDir
 from slurmkit.core.units import format_duration, format_size
+from slurmkit.train.overlap import Disturbed, Overlap
+from slurmkit.train.pace import Pace
 from slurmkit.train.peers import Peers
 from slurmkit.train.recorder import Recorder
 from slurmkit.train.saver import Found, Saver
 from slurmkit.train.schedule import Schedule, young_daly_s
+from slurmkit.train.weights import Weights
 
 EXIT_PAUSED = 75
+_LAST_CHANCE_S = 0.5  # For a save that is nearly done when the script raises.
 
 
 class Due(enum.IntFlag):
     NOTHING = 0
     SAVE = 1
     PAUSE = 2
+    SETTLE = 4  # A background write has failed.
 
 
 def run_path(directory: str | os.PathLike[str] | None) -> Path:
@@ -49,7 +57,7 @@ def check_keep(name: str, value: int | None) -> None:
 
 
 class Session:
-    """Creating one is collective, and so are `restore`, `due`, `save` and `pause`."""
+    """Creating one is collective, and so are `restore`, `due`, `save`, `settle` and `pause`."""
 
     def __init__(self, path: Path, schedule: Schedule, keep: int | None, keep_every: int | None) -> None:
         self.peers = Peers()
@@ -59,6 +67,7 @@ class Session:
         self._launch = self.link.folder.read_launch() if self.link else {}
         attempt = AttemptDir(Path(self._launch["attempt"])) if self.link else None
         self.recorder = Recorder(self.peers.rank, self.link, attempt)
+        self.pace = Pace(self.link, self.peers.world_size)
         self.step = 0
         self.saved_step = 0
         self._cleanup = contextlib.ExitStack()
@@ -68,7 +77,10 @@ class Session:
         )
         self._stage: str = Stage.RESTORE
         self._timeout_s = 0.0
-        self._longest_step_s = self._save_cost_s = self._apart_s = 0.0
+        self._longest_step_s = self._stall_s = self._apart_s = 0.0
+        self._pending: Future[None] | None = None
+        self._waiting_since = math.inf
+        self._measure: Callable[[], int] | None = None
         self._began = self._saved_at = self._step_began = time.monotonic()
         self._beat(Stage.RESTORE)
         self.recorder.progress()
@@ -117,41 +129,86 @@ class Session:
         self.recorder.progress(max_steps=max_steps)
 
     def begin_step(self) -> None:
+        self.pace.begin_step()
         self._step_began, self._apart_s = time.monotonic(), 0
 
     def end_step(self) -> None:
         seconds = time.monotonic() - self._step_began - self._apart_s
         self._longest_step_s = max(self._longest_step_s, seconds)
+        self.pace.end_step(interrupted=self._apart_s > 0)
         self.step += 1
         self._beat(Stage.STEP)
         self.recorder.step(self.step, seconds)
+        if self._measure:  # An optimizer has no state before its first step.
+            self.saver.pool.reserve_soon(self._measure())
+            self._measure = None
 
     def due(self) -> Due:
         """What all ranks do now. One rank's warning is enough, and only rank 0's clock counts."""
         mine = Due.PAUSE if self._warned() else Due.NOTHING
+        writing = self._pending is not None and not self._pending.done()
+        if self._pending and not writing and self._pending.exception():
+            mine |= Due.SETTLE
         if self.peers.rank == 0 and self.step > self.saved_step:
             now = time.monotonic()
             runtime_s = self._launch.get("runtime_s", 0) + now - self._began
-            auto_s = young_daly_s(self._save_cost_s, self._launch.get("failures", 0), runtime_s)
-            if self.schedule.due(self.step, now - self._saved_at, auto_s):
+            auto_s = young_daly_s(self._stall_s, self._launch.get("failures", 0), runtime_s)
+            # A save that is due by the clock can wait for the last one, and training need not.
+            if self.schedule.due(self.step, 0 if writing else now - self._saved_at, auto_s):
                 mine |= Due.SAVE
-        return Due(self.peers.union(mine))
+        if (agreed := Due(self.peers.union(mine))) & Due.SETTLE:
+            self.settle()
+        return agreed & ~Due.SETTLE
+
+    def prepare(self, weights: Weights) -> None:
+        """Get ready to save these quickly."""
+        self.saver.overlap = Overlap(weights.optimizer, weights.module)
+        self._measure = weights.size_bytes
 
     def save(self, step: int, write: Callable[[Path], None], **facts: Any) -> None:
+        """Take a snapshot, and write it in the background. Only one is ever in flight."""
         if step <= self.saved_step:
             return
-        self.recorder.flush()
+        self.settle()
         began = time.monotonic()
+        started = threading.Event()
+
+        def on_commit(size_bytes: int) -> None:
+            started.wait()
+            now = time.monotonic()
+            seconds, stall_s = now - began, self._stall_s + max(0, now - self._waiting_since)
+            self.recorder.event("save", step=step, seconds=seconds, stall_s=stall_s, size_bytes=size_bytes)
+            self.recorder.progress(saved_step=step, save_s=seconds)
+            waited = f", training waited {stall_s:.2g} s" if stall_s < 0.9 * seconds else ""
+            self.tell(f"saved step {step} ({format_size(size_bytes)} in {format_duration(seconds)}{waited})")
+
         with self._apart_from_steps(Stage.SAVE):
-            size_bytes = self.saver.save(step, write, **facts)
+            self.recorder.flush(wait=False)
+            self._pending = self.saver.start(step, write, on_commit, **facts)
         self.saved_step, self._saved_at = step, time.monotonic()
-        self._save_cost_s = seconds = self._saved_at - began
-        self.recorder.event("save", step=step, seconds=seconds, stall_s=seconds, size_bytes=size_bytes)
-        self.recorder.progress(saved_step=step)
-        self.tell(f"saved step {step} ({format_size(size_bytes)} in {format_duration(seconds)})")
+        self._stall_s = self._saved_at - began
+        started.set()
+
+    def settle(self) -> None:
+        """Wait for the save in flight. If it failed, every rank raises."""
+        pending, self._pending = self._pending, None
+        if pending is None:
+            return
+        self._waiting_since = time.monotonic()
+        try:
+            with self._apart_from_steps(Stage.SAVE):
+                pending.result()
+        except Disturbed as error:
+            self.tell(
+                f"warning: step {self.saved_step} was not saved: {error}. Later saves wait for the copy"
+            )
+            self.saved_step -= 1
+        finally:
+            self._waiting_since = math.inf
 
     def pause(self) -> NoReturn:
-        """Leave, once the current step is committed."""
+        """Leave, once the save of the current step is committed."""
+        self.settle()
         self.recorder.flush()
         self.recorder.event("pause", step=self.step)
         if self.link:
@@ -170,8 +227,13 @@ class Session:
             self.recorder.event("phase", name=name, step=self.step, seconds=time.monotonic() - began)
 
     def close(self, error: BaseException | None) -> None:
+        self.pace.close()
         self._cleanup.close()
+        if error is not None and self._pending:
+            wait([self._pending], _LAST_CHANCE_S)
         if error is None:
+            self.settle()
+            self.saver.close()
             self.recorder.flush()
             self.recorder.event("finish", step=self.step)
             self._beat(Stage.AFTER_LOOP)

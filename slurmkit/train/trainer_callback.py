@@ -171,6 +171,7 @@ class _Training(Guest):
         trainer, session = self.trainer, self.session
         optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)  # Inside Accelerate's.
         self.weights = weights_of(trainer.model_wrapped, optimizer, session.peers)
+        session.prepare(self.weights)
         module = self.weights.module
         if self.weights.kind == "torch" and is_peft(module):
             self.weights.module = _Adapter(module)

@@ -8,13 +8,18 @@ import torch
 
 from slurmkit.core.errors import UsageError
 from slurmkit.train.peers import Peers
+from slurmkit.train.snapshot import being_taken
 
 
 class Weights(Protocol):
-    """Both methods are collective. A rank whose write fails raises only after its last collective."""
+    """`save` and `load` are collective. A rank whose write fails raises only after its last collective."""
 
     kind: str
     module: torch.nn.Module | None  # Whose buffers may differ between ranks.
+    optimizer: Any  # The one whose `step` changes the saved state.
+
+    def size_bytes(self) -> int:
+        """About how much this rank hands to `write`. Not collective."""
 
     def save(self, folder: Path) -> None: ...
 
@@ -54,8 +59,20 @@ def _is_sharded(model: torch.nn.Module) -> bool:
     return tensor is not None and any(isinstance(value, tensor.DTensor) for value in model.parameters())
 
 
+def bytes_held(module: torch.nn.Module | None, optimizer: Any) -> int:
+    """The size of the module's and the optimizer's tensors, with shared memory counted once."""
+    tensors: list[Any] = [*module.parameters(), *module.buffers()] if module else []
+    for parameter, state in getattr(optimizer, "state", {}).items():
+        tensors += [parameter, *state.values()]
+    plain = (value for value in tensors if type(value) in (torch.Tensor, torch.nn.Parameter))
+    storages = (value.untyped_storage() for value in plain if value.layout == torch.strided)
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
 def write(state: Any, path: Path) -> None:
-    """`torch.save`, but a full disk raises an OSError that says so, and not an error about zip offsets."""
+    """`torch.save`, left to the snapshot if one is being taken. A full disk raises an OSError."""
+    if (snapshot := being_taken.get()) and snapshot.add(state, path):
+        return
     with path.open("wb") as file:
         try:
             torch.save(state, file)
@@ -66,3 +83,15 @@ def write(state: Any, path: Path) -> None:
 def read(path: Path) -> Any:
     # These files are the run's own, checked against their manifest, and may hold any of its objects.
     return torch.load(path, map_location="cpu", weights_only=False)
+
+
+def read_for_copying(path: Path) -> Any:
+    """Like `read`, but what was on a GPU stays in the page cache, for a caller that copies it back."""
+    if not torch.cuda.is_available():
+        return read(path)
+
+    def place(storage: Any, location: str) -> Any:
+        # What stays on the CPU must not depend on a file that will be pruned.
+        return storage if location.startswith("cuda") else storage.clone()
+
+    return torch.load(path, map_location=place, mmap=True, weights_only=False)

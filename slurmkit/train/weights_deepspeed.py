@@ -1,7 +1,7 @@
 """DeepSpeed engines, ZeRO 0 to 3: the folder is one that `load_checkpoint` and `zero_to_fp32.py` read."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +10,12 @@ from deepspeed.runtime.checkpoint_engine.torch_checkpoint_engine import TorchChe
 from slurmkit.core.errors import CheckpointError
 from slurmkit.train.peers import Peers
 from slurmkit.train.reshard import resharding
-from slurmkit.train.weights import write
+from slurmkit.train.weights import bytes_held, read_for_copying, write
 
 TAG = "deepspeed"
 
 
-class _Writer(TorchCheckpointEngine):  # type: ignore[misc]
+class _Files(TorchCheckpointEngine):  # type: ignore[misc]
     """Keeps errors for later: a rank that raised in `save_checkpoint` would strand the rest at a barrier."""
 
     def __init__(self) -> None:
@@ -33,32 +33,47 @@ class _Writer(TorchCheckpointEngine):  # type: ignore[misc]
     def save(self, state_dict: Any, path: str) -> None:
         self.attempt(write, state_dict, Path(path))
 
+    def load(self, path: str, map_location: Any = None) -> Any:
+        return read_for_copying(Path(path))
+
 
 class DeepSpeedWeights:
     kind = "deepspeed"
 
     def __init__(self, engine: Any, peers: Peers) -> None:
         self.engine, self.module, self.peers = engine, engine.module, peers
+        self.optimizer = getattr(engine.optimizer, "optimizer", engine.optimizer)
 
-    def save(self, folder: Path) -> None:
-        engine, writer = self.engine, _Writer()
-        self.peers.from_first(lambda: (folder / TAG).mkdir())
+    def size_bytes(self) -> int:
+        engine = self.engine
+        writes_optimizer = engine.save_zero_checkpoint or engine.save_non_zero_checkpoint
+        module = self.module if engine.save_non_zero_checkpoint else None
+        return bytes_held(module, self.optimizer if writes_optimizer else None)
+
+    @contextmanager
+    def _own_files(self) -> Iterator[_Files]:
+        engine, files = self.engine, _Files()
         original, copy_scripts = engine.checkpoint_engine, engine._copy_recovery_script
-        engine.checkpoint_engine = writer
-        engine._copy_recovery_script = lambda path: writer.attempt(copy_scripts, path)
+        engine.checkpoint_engine = files
+        engine._copy_recovery_script = lambda path: files.attempt(copy_scripts, path)
         try:
-            engine.save_checkpoint(str(folder), tag=TAG, save_latest=False)
+            yield files
         finally:
             engine.checkpoint_engine = original
             del engine._copy_recovery_script
-        if writer.errors:
-            raise writer.errors[0]
+
+    def save(self, folder: Path) -> None:
+        self.peers.from_first(lambda: (folder / TAG).mkdir())
+        with self._own_files() as files:
+            self.engine.save_checkpoint(str(folder), tag=TAG, save_latest=False)
+        if files.errors:
+            raise files.errors[0]
         if self.peers.rank == 0:
             (folder / "latest").write_text(TAG)
 
     def load(self, folder: Path, saved_world_size: int) -> None:
         resized = saved_world_size != self.peers.world_size
-        with resharding(self.engine, folder / TAG, saved_world_size) if resized else nullcontext():
+        with resharding(self.engine, folder / TAG, saved_world_size) if resized else self._own_files():
             loaded, _ = self.engine.load_checkpoint(str(folder), tag=TAG)
         if loaded is None:  # DeepSpeed only warns, and would train on from step 0.
             raise CheckpointError(

@@ -5,15 +5,20 @@ from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.staging import BlockingAsyncStager
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_state_dict,
     set_model_state_dict,
     set_optimizer_state_dict,
 )
+from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_leaves
 
 from slurmkit.core.errors import CheckpointError
+from slurmkit.train.host_memory import room_bytes
 from slurmkit.train.peers import Peers
+from slurmkit.train.snapshot import Snapshot, being_taken
 
 FOLDER = "dcp"
 
@@ -23,6 +28,8 @@ class FsdpWeights:
 
     def __init__(self, model: torch.nn.Module, optimizer: Any, peers: Peers) -> None:
         self.module, self.optimizer, self.peers = model, optimizer, peers
+        self._stager = BlockingAsyncStager()
+        self._staged_shapes: list[Any] | None = None
 
     def state(self) -> dict[str, Any]:
         """This rank's shards, not copied. Collective."""
@@ -30,7 +37,26 @@ class FsdpWeights:
         return {"model": model, "optimizer": optimizer}
 
     def save(self, folder: Path) -> None:
-        write_shards(self.state(), folder, self.peers.group)
+        state, snapshot = self.state(), being_taken.get()
+        if snapshot and all(self.peers.gather(self._has_room(state, snapshot))):
+            staged = self._stager.stage(state)
+            snapshot.add_writer(lambda group: write_shards(staged, folder, group))
+        else:
+            write_shards(state, folder, self.peers.group)
+
+    def size_bytes(self) -> int:
+        return 0  # DCP needs whole tensors, so the copy has buffers of its own.
+
+    def _has_room(self, state: dict[str, Any], snapshot: Snapshot) -> bool:
+        tensors = [leaf for leaf in tree_leaves(state) if isinstance(leaf, torch.Tensor)]
+        if any(type(value) not in (torch.Tensor, DTensor) for value in tensors):
+            return False
+        shards = [value.to_local() if isinstance(value, DTensor) else value for value in tensors]
+        if (shapes := [(shard.shape, shard.dtype) for shard in shards]) != self._staged_shapes:
+            self._stager = BlockingAsyncStager(cache_staged_state_dict=torch.cuda.is_initialized())
+            snapshot.short_of_memory = sum(shard.nbytes for shard in shards) > room_bytes()
+            self._staged_shapes = None if snapshot.short_of_memory else shapes
+        return not snapshot.short_of_memory
 
     def load(self, folder: Path, saved_world_size: int) -> None:
         state, reader = self.state(), dcp.FileSystemReader(folder / FOLDER)

@@ -8,7 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from slurmkit.core.errors import CheckpointError, say
 from slurmkit.train.peers import Peers
-from slurmkit.train.weights import read, write
+from slurmkit.train.weights import bytes_held, read, read_for_copying, write
 
 
 def _unwrap(model: Any) -> tuple[Any, DistributedDataParallel | None]:
@@ -35,6 +35,9 @@ class TorchWeights:
     def _file(self, folder: Path, name: str, shared: bool) -> Path:
         return folder / (f"{name}.pt" if shared else f"{name}-rank{self.peers.rank}.pt")
 
+    def size_bytes(self) -> int:
+        return 0 if self.replicated and self.peers.rank else bytes_held(self.module, self.optimizer)
+
     def save(self, folder: Path) -> None:
         if hasattr(self.optimizer, "consolidate_state_dict"):  # ZeroRedundancyOptimizer
             self.optimizer.consolidate_state_dict()
@@ -58,7 +61,7 @@ class TorchWeights:
             self.buckets.load_state_dict(read(file))
         for name, part in (("model", self.module), ("optimizer", self.optimizer)):
             if part is not None:
-                part.load_state_dict(read(self._file(folder, name, shared)))
+                part.load_state_dict(read_for_copying(self._file(folder, name, shared)))
 
 
 class BucketOrder:

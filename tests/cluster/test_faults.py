@@ -140,7 +140,7 @@ def test_training_goes_on_while_the_controller_is_stalled(new_cluster):
 
 
 @pytest.fixture
-def small_disk(cluster):
+def small_disk(shared_cluster):  # Which skips without root.
     Path("run/checkpoints").mkdir(parents=True)
     execute("mount", "-t", "tmpfs", "-o", "size=5m", "tmpfs", "run/checkpoints")
     yield Path("run/checkpoints")
@@ -148,7 +148,8 @@ def small_disk(cluster):
 
 
 @pytest.mark.parametrize("framework", ["sum", pytest.param("deepspeed", marks=full)])
-def test_a_full_disk_spares_the_older_checkpoints(cluster, small_disk, framework):
+def test_a_full_disk_spares_the_older_checkpoints(small_disk, new_cluster, framework):
+    cluster = new_cluster(accounting=False)  # Nodes see only what was mounted before they started.
     command = ["--max-restarts", "0", TRAIN, "--framework", framework, "--fault", "5:block"]
     job_id = submit(cluster, *command, options="-N2")
     fired("5-block.1", lambda: cluster.log(job_id))

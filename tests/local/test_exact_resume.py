@@ -1,10 +1,12 @@
 """A run that is killed and restarted ends with the same bits as one that was not."""
 
+import shutil
 import signal
 import subprocess
 import sys
 
 import pytest
+import torch
 from support import execute, slurmkit
 from support.runs import TRAIN, LocalRun, fired, release, results, saved_steps, story
 
@@ -18,6 +20,7 @@ full = pytest.mark.full
         (3, "--framework ddp --workers 1"),  # From three ranks on, DDP's bucket order changes the sums.
         (2, "--framework deepspeed --zero 3"),
         pytest.param(2, "--framework plain", marks=full),
+        pytest.param(2, "--framework deepspeed --zero 2 --offload", marks=full),
         *(pytest.param(2, f"--framework deepspeed --zero {stage}", marks=full) for stage in (0, 1, 2)),
         *(pytest.param(3, f"--framework deepspeed --bf16 --zero {stage}", marks=full) for stage in range(4)),
     ],
@@ -59,3 +62,25 @@ def test_a_loop_works_under_bare_python(number):
     assert saved_steps() == [3]
     execute(*command, "run")
     assert results() == results("calm")
+
+
+@pytest.mark.skipif(not shutil.which("nvidia-smi"), reason="needs a GPU")
+@pytest.mark.parametrize(
+    "options",
+    [
+        "ddp --workers 1",
+        "fsdp",
+        *(f"deepspeed --bf16 --zero {stage}" for stage in range(4)),
+        "deepspeed --bf16 --zero 2 --offload",
+        "deepspeed --bf16 --zero 3 --offload",
+    ],
+)
+def test_the_same_on_a_gpu(options):
+    test_a_killed_run_ends_like_an_undisturbed_one(1, f"--framework {options}")
+
+
+@full
+def test_deepspeeds_own_script_reads_a_checkpoint():
+    slurmkit("run", "--run-dir", "run", "--procs-per-node", "2", TRAIN, "--framework", "deepspeed")
+    execute(sys.executable, "run/checkpoints/step-6/zero_to_fp32.py", "run/checkpoints/step-6", "out")
+    assert torch.load("out/pytorch_model.bin")["0.weight"].shape == (32, 8)

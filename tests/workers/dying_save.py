@@ -29,9 +29,10 @@ def train(folder, changes_allowed):
 
     counter = Counter()
     sys.addaudithook(before_change)
-    with slurmkit.Loop(extra={"counter": counter}, save_every=1, keep=1, directory=folder) as loop:
+    with slurmkit.Loop(extra={"counter": counter}, keep=1, directory=folder) as loop:
         for step in loop.steps(3):
             counter.value = step
+            loop.save()
 
 
 def in_child(work, *arguments):

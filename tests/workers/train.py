@@ -7,15 +7,17 @@ import argparse
 import hashlib
 import os
 import random
+import threading
 import time
 from pathlib import Path
 
-from faults import strike
+from faults import strike, wait_until
 
 parser = argparse.ArgumentParser()
-parser.add_argument("--framework", choices=["sum", "plain", "ddp", "deepspeed"], default="sum")
+parser.add_argument("--framework", choices=["sum", "plain", "ddp", "fsdp", "deepspeed"], default="sum")
 parser.add_argument("--zero", type=int, default=2)
 parser.add_argument("--bf16", action="store_true")
+parser.add_argument("--offload", action="store_true")
 parser.add_argument("--max-steps", type=int, default=8)
 parser.add_argument("--save-every", default="2")
 parser.add_argument("--keep", type=int, default=3)
@@ -77,6 +79,10 @@ def with_sum():
 
 def with_torch():
     model = network()
+    if args.framework == "fsdp":
+        from torch.distributed.fsdp import fully_shard
+
+        fully_shard(model)
     if args.framework == "ddp":
         model = torch.nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
@@ -91,7 +97,11 @@ def with_torch():
         scheduler.step()
         return loss
 
-    return {"model": model, "optimizer": optimizer}, step, lambda: list(model.state_dict().values())
+    return (
+        {"model": model, "optimizer": optimizer},
+        step,
+        lambda: [getattr(value, "_local_tensor", value) for value in model.state_dict().values()],
+    )
 
 
 def with_deepspeed():
@@ -107,6 +117,9 @@ def with_deepspeed():
         "bf16": {"enabled": args.bf16},
         "zero_optimization": {"stage": args.zero, "reduce_bucket_size": 1e5, "allgather_bucket_size": 1e5},
     }
+    if args.offload:
+        config["zero_optimization"]["offload_optimizer"] = {"device": "cpu"}
+        config["zero_force_ds_cpu_optimizer"] = False
     model = network()
     engine, *_ = deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)
 
@@ -127,6 +140,9 @@ def with_deepspeed():
 if __name__ == "__main__":
     rank, on_gpu = int(os.environ.get("RANK", 0)), torch.cuda.is_available()
     device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
+    if on_gpu:
+        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+        torch.use_deterministic_algorithms(True)
     if "RANK" in os.environ:
         dist.init_process_group("nccl" if on_gpu else "gloo")
     for seed in (random.seed, numpy.random.seed, torch.manual_seed):
@@ -151,6 +167,8 @@ if __name__ == "__main__":
         directory=args.directory,
     ) as loop:
         for step in loop.steps(args.max_steps):
+            if any(fault.startswith((f"{step}:", f"eval{step}:")) for fault in args.fault):
+                wait_until(lambda: all(thread.name != "slurmkit-save" for thread in threading.enumerate()))
             loss = take_step(strike(args.fault, step) == "skip")
             total.value += loss.item() * random.random() * numpy.random.rand()
             loop.log(loss=loss)

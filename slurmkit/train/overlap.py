@@ -1,0 +1,74 @@
+"""Lets an optimizer's state leave the GPU beside the next forward and backward pass.
+
+Only the optimizer's step changes that state, so only the step has to wait for the copy. The model's own
+parameters get no such trust: scripts clip, swap and renormalise them at any time.
+"""
+
+import threading
+from typing import Any
+
+import torch
+
+from slurmkit.core.errors import SlurmkitError
+
+
+class Disturbed(SlurmkitError):
+    """Something besides the optimizer changed its state while that was being copied."""
+
+
+class Overlap:
+    def __init__(self, optimizer: Any = None, module: torch.nn.Module | None = None) -> None:
+        # A step that is replayed from a CUDA graph runs no hooks.
+        hooked = isinstance(optimizer, torch.optim.Optimizer) and not optimizer.defaults.get("capturable")
+        self._optimizer: Any = optimizer if hooked else None
+        self._module = module
+        self._versions: list[tuple[torch.Tensor, int]] = []
+        self._copies: list[tuple[torch.device, Any]] = []
+        self._hook: Any = None
+        self._disturbed = False
+        self._comparing = threading.Lock()
+
+    def resting(self) -> dict[int, torch.Tensor]:
+        """By address: the moments, and master weights that are not the model's own."""
+        if self._optimizer is None:
+            return {}
+        live = {_address(value) for value in self._module.parameters()} if self._module else None
+        state = self._optimizer.state
+        tensors = [value for values in state.values() for value in values.values()]
+        tensors += [] if live is None else list(state)
+        by_address = {_address(value): value for value in tensors if isinstance(value, torch.Tensor)}
+        return {address: value for address, value in by_address.items() if address not in (live or ())}
+
+    def hold_next_step(self, device: torch.device, copied: Any, tensors: list[torch.Tensor]) -> None:
+        self._versions += [(value, value._version) for value in tensors]
+        self._copies.append((device, copied))
+        self._hook = self._hook or self._optimizer.register_step_pre_hook(
+            torch.compiler.disable(self._before_step)
+        )
+
+    def _before_step(self, *_: object) -> None:
+        self._compare_versions()
+        while self._copies:
+            device, copied = self._copies.pop()
+            torch.cuda.current_stream(device).wait_event(copied)  # The GPU waits, and Python goes on.
+
+    def _compare_versions(self) -> None:
+        with self._comparing:
+            self._disturbed |= any(value._version != version for value, version in self._versions)
+            self._versions = []
+
+    def check_undisturbed(self) -> None:
+        """Call this once the copy has ended. After one failure, nothing overlaps any more."""
+        self._compare_versions()
+        if self._disturbed:
+            self._optimizer, self._disturbed = None, False
+            raise Disturbed("the script changed the optimizer's state while it was being copied")
+
+    def close(self) -> None:
+        if self._hook:
+            self._hook.remove()
+
+
+def _address(tensor: torch.Tensor) -> int:
+    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return tensor.untyped_storage().data_ptr() if plain else 0
