@@ -47,9 +47,7 @@ class Foreign:
 def find(references: Sequence[str]) -> RunDir | Foreign:
     """What a command's RUN | JOB_ID | LOG... stands for."""
     paths = [Path(reference).expanduser() for reference in references]
-    if len(paths) > 1 or (
-        paths and (paths[0] == STDIN or (os.path.exists(paths[0]) and not paths[0].is_dir()))
-    ):
+    if len(paths) > 1 or (paths and _is_log(paths[0])):
         return Foreign(
             paths[0].name + ", ..." * (len(paths) > 1), [LogFile(path) for path in dict.fromkeys(paths)]
         )

@@ -1,0 +1,50 @@
+"""Adds up the nodes' memory and the ranks' pace into one small record, however many they are."""
+
+import statistics
+from collections.abc import Mapping
+from typing import Any
+
+_LATE_SHARE = 0.1  # Of a step.
+_LATE_AT_LEAST_S = 0.005
+_MOST_STRAGGLERS = 8
+_NEWS_EVERY_S = 60
+
+
+def stragglers(paces: Mapping[int, Mapping[str, Any]]) -> list[dict[str, Any]] | None:
+    """The ranks that are well behind the median rank, worst first. None if that cannot be told."""
+    if len(paces) < 2:
+        return None
+    late_s = dict.fromkeys(paces, 0.0)
+    seen_forward = all(pace["forward_s"] is not None for pace in paces.values())
+    for part in ("step_s", "forward_s") if seen_forward else ("step_s",):
+        usual_s = statistics.median_low(pace[part] for pace in paces.values())
+        late_s = {rank: max(late_s[rank], pace[part] - usual_s) for rank, pace in paces.items()}
+    step_s = statistics.median_low(pace["step_s"] for pace in paces.values())
+    slow = [rank for rank in paces if late_s[rank] > max(_LATE_AT_LEAST_S, _LATE_SHARE * step_s)]
+    slow = sorted(slow, key=lambda rank: -late_s[rank])[:_MOST_STRAGGLERS]
+    named = [{"rank": rank, "node": paces[rank]["node"], "late_s": round(late_s[rank], 4)} for rank in slow]
+    return named if named or seen_forward else None
+
+
+class Usage:
+    def __init__(self) -> None:
+        self._memory: dict[str, Any] = {}
+        self._paces: dict[int, Mapping[str, Any]] = {}
+        self._changed = False
+        self._due_at = 0.0
+
+    def add(self, message: Mapping[str, Any]) -> None:
+        if message["kind"] == "pace":
+            self._paces[message["rank"]], self._changed = message, True
+        elif message["kind"] == "memory":
+            for used, limit in (("host_bytes", "host_limit_bytes"), ("gpu_bytes", "gpu_limit_bytes")):
+                if message[used] > self._memory.get(used, 0):
+                    self._memory |= {used: message[used], limit: message[limit]}
+                    self._changed = True
+
+    def news(self, now: float, final: bool = False) -> dict[str, Any] | None:
+        """The whole record, if it has changed and is due to be written again."""
+        if not self._changed or (now < self._due_at and not final):
+            return None
+        self._changed, self._due_at = False, now + _NEWS_EVERY_S
+        return {**self._memory, "stragglers": stragglers(self._paces)}
