@@ -55,6 +55,11 @@ def workload_options(command: Callable[..., Any]) -> Callable[..., Any]:
             help="Hand the warning, as this signal, to a script that has its own checkpoint code.",
         ),
         click.option(
+            "--check-nodes/--no-check-nodes",
+            default=None,
+            help="Check the nodes quickly before each attempt, and move off a bad one.",
+        ),
+        click.option(
             "--freeze/--no-freeze",
             default=None,
             help="Run a copy of the code, which later edits cannot change.  [default: on for submit]",

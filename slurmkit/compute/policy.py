@@ -71,7 +71,7 @@ def decide(history: Sequence[Attempt], situation: Situation) -> Decision:
         return Decision(Action.FAIL, reason)
     suspects = _suspects(past, situation.node_count)
     ending = last.warning is not None or situation.state != JobState.RUNNING
-    must_move = ending or last.end == End.NODE_LOST
+    must_move = ending or _has_bad_nodes(last)
     if situation.can_requeue and (must_move or suspects):
         excluded = [*dict.fromkeys([*(node for one in past for node in one.excluded), *suspects])]
         return Decision(Action.REQUEUE, f"leaving out {', '.join(suspects)}" if suspects else "", excluded)
@@ -79,7 +79,7 @@ def decide(history: Sequence[Attempt], situation: Situation) -> Decision:
         return Decision(Action.RESTART)
     if not situation.in_slurm:
         return Decision(Action.PAUSE)
-    usable = situation.state == JobState.RUNNING and last.end != End.NODE_LOST and last.warning == "signal"
+    usable = situation.state == JobState.RUNNING and not _has_bad_nodes(last) and last.warning == "signal"
     if usable and situation.seconds_left > WORTH_A_RESTART_S:
         return Decision(Action.RESTART, "this job may not be requeued, so it uses the time that it has left")
     return Decision(Action.PAUSE, "this job may not be requeued")
@@ -149,9 +149,14 @@ def _is_plain_bug(past: Sequence[_Past], situation: Situation) -> bool:
     return not steps_uncounted and not any(one.stepped for one in past)
 
 
+def _has_bad_nodes(outcome: Outcome) -> bool:
+    """They were lost, or the node check refused them."""
+    return outcome.end == End.NODE_LOST or (outcome.end == End.NOT_LAUNCHED and bool(outcome.nodes))
+
+
 def _suspects(past: Sequence[_Past], node_count: int) -> list[str]:
     last = past[-1].outcome
-    if last.end == End.NODE_LOST:
+    if _has_bad_nodes(last):
         return last.nodes
     # With one node, every failure is on it: only those that speak of hardware count.
     telling = {Fault.MACHINE} if node_count == 1 else {Fault.MACHINE, Fault.KILLED, Fault.UNCLEAR, None}

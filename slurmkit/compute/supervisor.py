@@ -9,6 +9,8 @@ from pathlib import Path
 
 from slurmkit.compute import attempt, frozen_imports, origin, policy
 from slurmkit.compute.allocation import Allocation
+from slurmkit.compute.check.quick import refuse_bad_nodes
+from slurmkit.compute.epitaph import explain_failure
 from slurmkit.compute.interruptions import Interruptions
 from slurmkit.compute.policy import JobState, Situation
 from slurmkit.compute.requeue import requeue
@@ -161,7 +163,8 @@ class _Supervisor:
             resumes=lambda progress: policy.resumes([*earlier, Attempt(None, progress)], self._situation()),
         )
         try:
-            outcome, progress = attempt.Attempt(plan, self.interruptions).run()
+            refusal = refuse_bad_nodes(plan.folder, self.interruptions) if self.workload.check_nodes else None
+            outcome, progress = refusal or attempt.Attempt(plan, self.interruptions).run()
         except SlurmError as error:
             outcome, progress = Outcome(End.NOT_LAUNCHED, error.message), Progress()
         self.history.append(Attempt(None, progress))
@@ -216,6 +219,7 @@ class _Supervisor:
             again = f"the same command and --run-dir {self.run_dir.path}"
         if decision.action == Action.FAIL:
             say(f"failed: {self._last.detail}{_because(decision)}")
+            explain_failure(self.run_dir)
             return self._last.exit_code or 1
         if decision.action in (Action.PAUSE, Action.STOP):
             state = "paused" if decision.action == Action.PAUSE else "stopped"

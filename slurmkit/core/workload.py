@@ -25,6 +25,7 @@ class Workload:
     hang_timeout_s: float | None = None
     max_restarts: int | None = None
     forward_signal: str | None = None
+    check_nodes: bool = False  # Before each attempt.
     freeze: bool = False  # Run the copy of the code that is in the run directory.
     smoke: bool = False  # Fail on passing SMOKE_STEPS.
 

@@ -1,0 +1,122 @@
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+
+from slurmkit.cli._shared import json_option, print_json
+from slurmkit.cli.run import SCRIPT_TAKES_THE_REST, ScriptCommand
+
+_RESOURCES = ("nodes", "partition", "account", "gpus_per_node", "time", "sbatch")
+
+
+@click.command(cls=ScriptCommand, context_settings=SCRIPT_TAKES_THE_REST)
+@click.option("-N", "--nodes", metavar="N", help="Check this many nodes, in a job of its own.")
+@click.option("-w", "--nodelist", metavar="NODES", help="Check these nodes, such as n[1-8].")
+@click.option("-p", "--partition", metavar="NAME")
+@click.option("-A", "--account", metavar="NAME")
+@click.option("--gpus-per-node", metavar="[TYPE:]N", help="Only the GPUs that the job gets are checked.")
+@click.option("-t", "--time", metavar="TIME", help="That job's time limit.  [default: 20m]")
+@click.option(
+    "--sbatch", multiple=True, metavar="OPTION", help="Any other option, such as --sbatch=--exclusive."
+)
+@click.option("--local", is_flag=True, help="Check this machine, and send no job.")
+@click.option(
+    "--group-size", type=click.IntRange(min=1), default=2, metavar="N", help="Nodes in a group.  [default: 2]"
+)
+@click.option(
+    "--threshold",
+    multiple=True,
+    metavar="METRIC=VALUE",
+    help="Such as bus_gb_s=300, matmul_tflops=90% (of the median) or write_gb_s=off.",
+)
+@click.option("--timeout", default="5m", metavar="TIME", help="For one group's turn.  [default: 5m]")
+@click.option(
+    "--dir",
+    "storage",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="A folder on the shared storage to measure.  [default: where runs go]",
+)
+@click.option(
+    "--launcher",
+    type=click.Choice(["direct", "torchrun", "deepspeed", "exec"]),
+    help="For SCRIPT, as in run.",
+)
+@click.option("--procs-per-node", type=click.IntRange(min=1), metavar="N", help="For SCRIPT, as in run.")
+@json_option
+@click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="[SCRIPT|-m MODULE [ARGS]...]")
+def check(command: tuple[str, ...], storage: Path | None, local: bool, as_json: bool, **options: Any) -> None:
+    """Test nodes before trusting them with a long run.
+
+    Inside an allocation it checks that one's nodes, and from a login node it sends a job. With SCRIPT, each
+    group also runs that. Exits with 1 unless every node passes, and prints the --exclude list for the rest.
+    """
+    import os
+    import shutil
+    from dataclasses import asdict
+
+    from slurmkit.analysis.check.text import render
+    from slurmkit.analysis.check.thresholds import parse_thresholds
+    from slurmkit.compute.allocation import Allocation
+    from slurmkit.compute.check.rounds import Plan, certify
+    from slurmkit.core.errors import UsageError, say
+    from slurmkit.core.units import parse_duration
+    from slurmkit.core.workload import Workload
+
+    thresholds, timeout_s = (
+        parse_thresholds(options["threshold"]),
+        parse_duration(options["timeout"], "--timeout"),
+    )
+    workload = (
+        Workload(command, options["launcher"] or "direct", options["procs_per_node"]) if command else None
+    )
+    if workload:
+        workload.check()
+    resources = {key: options[key] for key in _RESOURCES if options[key]}
+    wants_job = bool(resources or options["nodelist"])
+    if local and wants_job:
+        raise UsageError("--local sends no job, so it takes no resources", "Leave out one or the other.")
+    with _scratch_folder(storage) as folder:
+        if wants_job or not (local or "SLURM_JOB_ID" in os.environ or not shutil.which("sbatch")):
+            from slurmkit.login.check import check_by_job, job_for
+
+            arguments = [f"--dir={folder.parent}", *_passed_on(options), "--", *command]
+            certificate = check_by_job(job_for(resources, options["nodelist"]), arguments, folder)
+        else:
+            plan = Plan(folder, timeout_s, options["group_size"], thresholds, workload)
+            certificate = asdict(certify(None if local else Allocation.current(), plan, say))
+    if as_json:
+        print_json(certificate)
+    else:
+        click.echo(render(certificate))
+    raise SystemExit(0 if certificate["passed"] else 1)
+
+
+def _passed_on(options: dict[str, Any]) -> list[str]:
+    names = ("group_size", "timeout", "launcher", "procs_per_node")
+    words = [f"--{name.replace('_', '-')}={options[name]}" for name in names if options[name]]
+    return [*words, *(f"--threshold={text}" for text in options["threshold"])]
+
+
+@contextlib.contextmanager
+def _scratch_folder(storage: Path | None) -> Iterator[Path]:
+    """It stays only if something in it, such as a failed workload's log, is worth reading."""
+    import tempfile
+
+    from slurmkit.core import catalog
+    from slurmkit.core.errors import UsageError
+
+    runs = catalog.runs_dir()
+    parent = storage or next(path for path in (runs, *runs.parents) if path.is_dir())
+    try:
+        folder = Path(tempfile.mkdtemp(prefix="slurmkit-check-", dir=parent.absolute()))
+    except OSError as error:
+        raise UsageError(
+            f"cannot write in {parent}: {error.strerror}", "Choose a folder with --dir."
+        ) from None
+    try:
+        yield folder
+    finally:
+        with contextlib.suppress(OSError):
+            folder.rmdir()
