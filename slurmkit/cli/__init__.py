@@ -12,10 +12,11 @@ from slurmkit import __version__
 from slurmkit.core.errors import SlurmkitError
 
 SECTIONS: dict[str, list[str]] = {
-    "Before a run": ["doctor", "prefetch", "lint"],
-    "Start": ["run", "hostfile"],
-    "During": ["status"],
-    "After": ["report", "diagnose"],
+    "Before a run": ["doctor", "prefetch", "partitions", "lint", "shell", "check"],
+    "Start": ["submit", "resume", "run", "hostfile"],
+    "During": ["status", "logs", "top", "attach", "stop"],
+    "After": ["report", "diagnose", "checkpoints", "clean"],
+    "Setup": ["completion"],
 }
 
 
