@@ -77,3 +77,5 @@ class Peers:
     def close(self) -> None:
         if self.group is not None and dist.is_initialized():
             dist.destroy_process_group(self.group)
+        # Its threads end with the last reference. One still busy when Python exits aborts the process.
+        self.group = None
