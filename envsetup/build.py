@@ -16,6 +16,7 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parent))  # slurmkit is not installed yet, and its core needs nothing else.
 
+from ops import gpu_arch_list, op_names  # noqa: E402
 from packages import Installer, cuda_of_modules, installed_versions  # noqa: E402
 
 from slurmkit.core import settings  # noqa: E402
@@ -58,6 +59,8 @@ def settle(options: argparse.Namespace, last: dict[str, object]) -> None:
         if getattr(options, name) is None:
             setattr(options, name, last.get(name))
     options.extra = [name for name in options.extra or [] if name]
+    gpu_arch_list(options.gpu_arch or "")  # Refuse a typo now, and not after the install.
+    op_names(options.ops or "default", None)
     options.cuda = str(options.cuda or "default").lower()
     if short := re.fullmatch(r"(?:cu(?:da)?[-/ ]?)?(1\d)\.?(\d)(?:\.\d+)?", options.cuda):
         options.cuda = f"{short[1]}.{short[2]}"

@@ -75,13 +75,19 @@ def why_not_fused(cuda: str, nvcc: str | None, gpu_arch: str) -> str | None:
     return None if gpu_arch else "the GPU is not known: name it, as in --gpu-arch h100"
 
 
+def op_names(asked: str, cuda: str | None) -> list[str]:
+    default = ["cpu_adam", "fused_adam", *["deepspeed_shm_comm"] * (cuda is None)]
+    names = {"default": default, "none": []}.get(asked, re.findall(r"[^\s,]+", asked))
+    if unknown := set(names) - BUILDERS.keys():
+        raise UsageError(
+            f"--ops names {min(unknown)!r}", f"Choose from {', '.join(BUILDERS)}, default and none."
+        )
+    return names
+
+
 def choose(asked: str, cuda: str | None, gpu_arch: str, cpu_arch: str) -> dict[str, str]:
     """The ops to build, each with what it is built for."""
-    default = ["cpu_adam", "fused_adam", *["deepspeed_shm_comm"] * (cuda is None)]
-    names = default if asked == "default" else re.findall(r"[^\s,]+", asked)
-    for name in set(names) - BUILDERS.keys():
-        raise UsageError(f"--ops names {name!r}", f"Choose from {', '.join(BUILDERS)}, default and none.")
-    targets = dict.fromkeys(names, cpu_arch or "portable")
+    targets = dict.fromkeys(op_names(asked, cuda), cpu_arch or "portable")
     if cuda and "fused_adam" in targets:
         targets["fused_adam"] = gpu_arch
         if why := why_not_fused(cuda, nvcc_version(), gpu_arch):
@@ -182,12 +188,12 @@ def obstacle(package: Path, compiler: str) -> str | None:
 def main(options: argparse.Namespace) -> int:
     package, cuda = Path(util.find_spec("deepspeed").origin).parent, torch_cuda()  # type: ignore
     compiler, gpu_arch = os.environ.get("CXX", "c++"), gpu_arch_list(options.gpu_arch)
-    if why := obstacle(package, compiler):
-        say(f"skipping DeepSpeed's ops, as {why}. Until then, jobs compile those that they use.")
-        return 0
     register = Register(package, cuda)
     register.drop_stale()
     if options.ops == "none":
+        return 0
+    if why := obstacle(package, compiler):
+        say(f"skipping DeepSpeed's ops, as {why}. Until then, jobs compile those that they use.")
         return 0
     if options.cpu_arch == "job" and not gpu_arch and cuda and shutil.which("nvidia-smi"):
         query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
