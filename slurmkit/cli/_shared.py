@@ -10,3 +10,14 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON o
 
 def print_json(data: Any) -> None:
     click.echo(json.dumps(data, indent=2, default=str))
+
+
+def complete_run(_ctx: click.Context, _param: click.Parameter, typed: str) -> list[str]:
+    """For shell completion: the runs whose folder's name starts so, latest first."""
+    from slurmkit.core import catalog
+    from slurmkit.core.errors import SlurmkitError
+
+    try:
+        return [run.path.name for run in reversed(catalog.known_runs()) if run.path.name.startswith(typed)]
+    except SlurmkitError:
+        return []

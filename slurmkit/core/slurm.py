@@ -75,6 +75,10 @@ def call(
     raise SlurmError(f"{command[0]} failed: {complaint}")
 
 
+def got_no_answer(complaint: str) -> bool:
+    return bool(_NO_ANSWER.search(complaint))
+
+
 def own_job_id(environ: Mapping[str, str] = os.environ) -> str | None:
     """This process's job. In an array it is JOB_TASK, as the plain id can mean every task."""
     if "SLURM_ARRAY_JOB_ID" in environ and "SLURM_ARRAY_TASK_ID" in environ:

@@ -1,0 +1,75 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+from slurmkit.cli import _jobs
+from slurmkit.cli.run import SCRIPT_TAKES_THE_REST, ScriptCommand, workload_options
+
+
+@click.command(cls=ScriptCommand, context_settings=SCRIPT_TAKES_THE_REST)
+@click.option(
+    "-f", "--file", type=click.Path(path_type=Path), help="A job file in TOML. Options override it."
+)
+@click.option(
+    "-J", "--job-name", "--name", "name", metavar="NAME", help="The run's name.  [default: the script's]"
+)
+@_jobs.resource_options
+@click.option("-a", "--array", metavar="INDICES", help="A run for each index, as in 0-15%4.")
+@workload_options
+@click.option("--prefetch", multiple=True, metavar="REPO", help="Fetch this from the hub first. Repeatable.")
+@click.option("--prepare", metavar="COMMAND", help="A shell command to run here first.")
+@click.option("--smoke", is_flag=True, help="Send a short test with --max-steps 5 in place of the job.")
+@click.option("--smoke-first", is_flag=True, help="Send that test, and the job to start only if it passes.")
+@_jobs.sending_options
+@click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="SCRIPT|-m MODULE [ARGS]...")
+def submit(file: Path | None, array: str | None, as_json: bool, **options: Any) -> None:
+    """Check a job, freeze its code and queue it.
+
+    Everything after SCRIPT is the script's. With a job file that has a command, arguments after `--` change
+    that command's.
+
+    \b
+      slurmkit submit -N 2 --gpus-per-node 8 -t 4h train.py --max-steps 5000
+      slurmkit submit -f job.toml --smoke-first
+    """
+    from dataclasses import replace
+
+    from slurmkit.core import settings as settings_module
+    from slurmkit.login import launching, submission
+    from slurmkit.login.options import merge_arguments, parse_array
+
+    _jobs.refuse_together(options, [("smoke", "smoke_first"), ("dry_run", "smoke_first")])
+    smoke, smoke_first, dry_run, wait = map(options.pop, ("smoke", "smoke_first", "dry_run", "wait"))
+    results_file = _jobs.check_results_file(options.pop("results_file"))
+    base = settings_module.load().with_file(file.absolute()) if file else settings_module.load()
+    words = options["command"]
+    if words and words[0].startswith("-") and words[0] != "-m" and base.values.get("command"):
+        options["command"] = merge_arguments(base.values["command"], words)
+    settings = _jobs.with_options(base, options)
+    indices, parallel = parse_array(array) if array is not None else (None, None)
+
+    drafts = []
+    if not smoke:
+        tasks = submission.new_tasks([settings.job] * len(indices or [0]), indices)
+        submission.check_continuable(tasks)
+        drafts.append(submission.draft(settings, tasks, array=bool(indices), parallel=parallel))
+    if smoke or smoke_first:
+        short = submission.smoke_settings(settings)
+        task = replace(
+            submission.new_tasks([short.job])[0], index=indices[0] if indices else None, smoke=True
+        )
+        drafts.insert(0, submission.draft(short, [task]))
+    if dry_run:
+        _jobs.show_draft(drafts[0], as_json)
+        return
+    runs = launching.launch(drafts[0])
+    summary = _jobs.describe(runs, bool(indices) and not (smoke or smoke_first))
+    _jobs.announce(summary, as_json)
+    if smoke_first:
+        if settings.job.local and not _jobs.passes(runs, as_json):
+            raise SystemExit(1)
+        runs = launching.launch(submission.behind(drafts[1], runs[0]))
+        summary = {**_jobs.describe(runs, bool(indices)), "smoke": summary}
+        _jobs.announce(summary, as_json)
+    _jobs.conclude(runs, summary, wait or bool(settings.job.local), results_file, as_json)

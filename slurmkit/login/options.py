@@ -1,0 +1,163 @@
+"""A Job's resources as sbatch options, and raw sbatch options as a Job's keys. Pure."""
+
+import re
+import shlex
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from slurmkit.core import values
+from slurmkit.core.errors import UsageError
+from slurmkit.core.job import Job, gpus_of, mem_mib_of, time_s_of
+from slurmkit.core.settings import Settings
+from slurmkit.core.units import slurm_memory, slurm_time
+
+Option = tuple[str, str | None]  # A long name with no dashes, and its value.
+
+_LONG_BY_SHORT = {
+    **{"A": "account", "a": "array", "b": "begin", "C": "constraint", "c": "cpus-per-task", "D": "chdir"},
+    **{"d": "dependency", "e": "error", "G": "gpus", "H": "hold", "J": "job-name", "L": "licenses"},
+    **{"M": "clusters", "N": "nodes", "n": "ntasks", "o": "output", "p": "partition", "q": "qos"},
+    **{"t": "time", "W": "wait", "w": "nodelist", "x": "exclude", "Q": "quiet"},
+}
+_PLAIN_KEYS = ("partition", "account", "qos", "constraint", "exclude")
+_KEY_BY_OPTION = {"job-name": "name"} | {
+    key.replace("_", "-"): key
+    for key in (*_PLAIN_KEYS, "nodes", "time", "mem", "cpus_per_task", "gpus_per_node")
+}
+_INSTEAD = {
+    "signal": "Use --warn-before.",
+    "array": "Use `slurmkit submit --array`, or slurmkit.sweep().",
+    "chdir": "Submit from that folder.",
+    "wait": "Use `slurmkit submit --wait`.",
+    "test-only": "Use --dry-run.",
+    "clusters": "Submit from that cluster's own login node.",
+    **dict.fromkeys(("wrap", "parsable", "quiet"), "Leave it out."),
+}
+
+
+def parse_raw(entries: Iterable[str], source: str = "sbatch") -> list[Option]:
+    """Entries such as `--exclusive`, `-w n1`, `mail-type=END` or `--comment="two words"`."""
+    options: list[Option] = []
+    for entry in entries:
+        words = values.words(entry.removeprefix("#SBATCH"), source)
+        for index, word in enumerate(words):
+            if short := re.fullmatch(r"-([A-Za-z])(.*)", word):
+                options.append((_LONG_BY_SHORT.get(short[1], f"-{short[1]}"), short[2] or None))
+            elif index and not word.startswith("--"):
+                name, value = options.pop()
+                options.append((name, word if value is None else f"{value} {word}"))
+            elif long := re.fullmatch(r"(?:--)?([A-Za-z][\w-]+)(?:=(.*))?", word):
+                options.append((long[1].replace("_", "-"), long[2]))
+            else:
+                raise UsageError(f"{source} has {word!r}, which is no option", "Write it as --NAME=VALUE.")
+    return options
+
+
+def as_word(option: Option) -> str:
+    name, value = option
+    return f"{name}{value or ''}" if name[0] == "-" else f"--{name}" if value is None else f"--{name}={value}"
+
+
+def as_directive(option: Option) -> str:
+    name, value = option
+    if value is not None and not re.fullmatch(r"[\w%+,./:=@\[\]-]+", value):
+        value = '"' + re.sub(r'(["\\])', r"\\\1", value) + '"'
+    return f"#SBATCH {as_word((name, value))}"
+
+
+def fold_raw(settings: Settings) -> Settings:
+    """Move raw options that have a key of their own to that key, where preflight sees them."""
+    source, kept = settings.source("sbatch"), dict[str, str | None]()
+    for name, value in parse_raw(settings.values.get("sbatch", ()), source):
+        if name in _INSTEAD:
+            raise UsageError(f"{source} has --{name}, which slurmkit cannot pass on", _INSTEAD[name])
+        keys: dict[str, Any] = {}
+        if name in _KEY_BY_OPTION and value is not None:
+            keys = {_KEY_BY_OPTION[name]: value}
+        elif name == "gres" and re.fullmatch(r"gpu(:[\w.+-]+)?:\d+", value or ""):
+            keys = {"gpus_per_node": value, "gpu_flag": "gres"}
+        elif name == "gpus" and (value or "").rpartition(":")[2].isdigit():
+            kind, colon, total = (value or "").rpartition(":")
+            each, rest = divmod(int(total), settings.values.get("nodes", 1))
+            keys = {} if rest else {"gpus_per_node": f"{kind}{colon}{each}", "gpu_flag": "gpus"}
+        if not keys:
+            kept[name] = value
+        settings = settings.under(keys, lambda _: f"--{name} in {source}")  # noqa: B023 - It is called at once.
+    raw = [shlex.quote(as_word(option)) for option in kept.items()]
+    return settings.without("sbatch").under({"sbatch": raw or None}, lambda _: source)
+
+
+def raw_of(job: Job) -> dict[str, str | None]:
+    return dict(parse_raw(values.items(job.sbatch or (), "sbatch")))
+
+
+def resources(job: Job) -> list[Option]:
+    """What sbatch and salloc both take."""
+    raw, time_s, mem_mib = raw_of(job), time_s_of(job), mem_mib_of(job)
+    chosen: dict[str, Any] = {"nodes": job.nodes or 1}
+    if not any(name.startswith("ntasks") for name in raw):
+        chosen["ntasks-per-node"] = 1
+    kind, count = gpus_of(job)
+    if count and job.gpu_flag == "gres":
+        chosen["gres"] = ",".join(filter(None, [f"gpu:{job.gpus_per_node}", raw.pop("gres", None)]))
+    elif count and job.gpu_flag == "gpus":
+        chosen["gpus"] = f"{kind}{':' * bool(kind)}{count * (job.nodes or 1)}"
+    elif count:
+        chosen["gpus-per-node"] = job.gpus_per_node
+    chosen["cpus-per-task"] = job.cpus_per_task
+    if mem_mib is not None and not raw.keys() & {"mem-per-cpu", "mem-per-gpu"}:
+        chosen["mem"] = slurm_memory(mem_mib)
+    chosen["time"] = time_s and slurm_time(time_s)
+    chosen |= {key: getattr(job, key) for key in _PLAIN_KEYS}
+    return [*((name, str(value)) for name, value in chosen.items() if value is not None), *raw.items()]
+
+
+def parse_array(text: str) -> tuple[list[int], int | None]:
+    """The indices and the limit on parallel tasks in `0-15%4`, `1,3,5` or `0-30:10`."""
+    spans, percent, limit = text.replace(" ", "").partition("%")
+    error = UsageError(f"--array is {text!r}", "Write it like 0-7, 1,3,5 or 0-99%4, with up to 10,000 tasks.")
+    indices: set[int] = set()
+    for span in spans.split(","):
+        if not (found := re.fullmatch(r"(\d{1,7})(?:-(\d{1,7})(?::([1-9]\d{0,6}))?)?", span)):
+            raise error
+        more = range(int(found[1]), int(found[2] or found[1]) + 1, int(found[3] or 1))
+        if not 0 < len(more) <= 10_000 - len(indices):
+            raise error
+        indices.update(more)
+    if percent and not re.fullmatch(r"[1-9]\d{0,6}", limit):
+        raise error
+    return sorted(indices), int(limit) if percent else None
+
+
+def format_array(indices: Sequence[int], parallel: int | None) -> str:
+    in_a_row = len(indices) > 1 and indices[-1] - indices[0] == len(indices) - 1
+    spans = f"{indices[0]}-{indices[-1]}" if in_a_row else ",".join(map(str, indices))
+    return f"{spans}%{parallel}" if parallel else spans
+
+
+def merge_arguments(command: Sequence[str], changes: Sequence[str]) -> tuple[str, ...]:
+    """The command with these arguments. One that it has already, as `--name` or `name=`, is replaced."""
+
+    def groups(words: Sequence[str]) -> list[tuple[str, list[str]]]:
+        found: list[tuple[str, list[str]]] = []
+        for word in words:
+            is_option = bool(re.match(r"--?[A-Za-z]", word))
+            takes_it = found and found[-1][0].startswith("-") and len(found[-1][1]) == 1
+            if not is_option and takes_it and "=" not in found[-1][1][0]:
+                found[-1][1].append(word)
+            else:
+                name = word.partition("=")[0].replace("_", "-") if is_option or "=" in word else ""
+                found.append((name, [word]))
+        return found
+
+    start = 2 if command[0] == "-m" else 1
+    new, merged = groups(changes), list(command[:start])
+    replaced = {name for name, _ in new if name}
+    for name, words in groups(command[start:]):
+        if name not in replaced:
+            merged += words
+        for _, replacement in (group for group in new if name and group[0] == name):
+            spelling = words[0].partition("=")[0]  # The script may know only --max_steps.
+            merged += [spelling + replacement[0][len(name) :], *replacement[1:]]
+        new = [group for group in new if not name or group[0] != name]
+    return (*merged, *(word for _, words in new for word in words))

@@ -1,0 +1,133 @@
+"""Catches before the queue what would otherwise fail after it. What may yet pass is only warned of."""
+
+import os
+import re
+import sys
+import tempfile
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
+from pathlib import Path
+
+from slurmkit.core.errors import SlurmError, UsageError, near_miss, say
+from slurmkit.core.job import Job
+from slurmkit.core.settings import Settings
+from slurmkit.core.workload import Workload
+from slurmkit.login import cluster, environ, limits, options
+
+_LARGEST_SCRIPT_BYTES = 5_000_000
+_PASSES = re.compile("not available now|Required node not available|nodes are busy", re.IGNORECASE)
+
+
+def check_script(workload: Workload, job: Job) -> None:
+    own_environment = job.modules or {"PATH", "PYTHONPATH"} & dict(job.env or {}).keys()
+    first = workload.command[0] if workload.command else ""
+    if not (own_environment and workload.launcher == "exec" and first and not first.endswith(".py")):
+        workload.check()
+    if first == "-m":
+        top = workload.command[1].partition(".")[0]
+        found = top in sys.modules or (
+            top and (PathFinder.find_spec(top, [str(Path.cwd())]) or find_spec(top))
+        )
+        if not found and not own_environment:
+            raise UsageError(
+                f"there is no module {top!r} here or in {sys.prefix}", "Install it, or check -m."
+            )
+    elif first.endswith(".py") or workload.launcher != "exec":
+        _check_syntax(Path(first))
+
+
+def _check_syntax(path: Path) -> None:
+    if path.is_dir():
+        if not (path / "__main__.py").exists():
+            raise UsageError(f"{path} is a folder with no __main__.py", "Give a Python script.")
+        path /= "__main__.py"
+    try:
+        if path.stat().st_size <= _LARGEST_SCRIPT_BYTES and path.suffix not in (".pyc", ".pyz"):
+            with warnings.catch_warnings(action="ignore"):
+                compile(path.read_bytes(), str(path), "exec", dont_inherit=True)
+    except OSError as error:
+        raise UsageError(
+            f"cannot read the script {path}: {error.strerror}", "Check its permissions."
+        ) from None
+    except (SyntaxError, ValueError, RecursionError) as error:
+        line = f", line {error.lineno}" if isinstance(error, SyntaxError) and error.lineno else ""
+        raise UsageError(
+            f"{path}{line} is not valid Python: {getattr(error, 'msg', error)}",
+            "Fix that line." if path.suffix == ".py" else "For a program, use --launcher exec.",
+        ) from None
+
+
+def check_writable(folder: Path, source: str) -> None:
+    hint = "Choose another place with --run-dir or the setting runs_dir."
+    if "\\" in str(folder):
+        raise UsageError(f"Slurm cannot write a log under {folder}, which has a backslash", hint)
+    nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    try:
+        with tempfile.TemporaryFile(dir=nearest, buffering=0) as probe:  # Permissions say nothing of quotas.
+            probe.write(b".")
+    except OSError as error:
+        message = f"cannot write the run directory {folder} ({source}): {nearest}: {error.strerror}"
+        raise UsageError(message, hint) from None
+
+
+def fit_to_cluster(settings: Settings) -> Job:
+    """The job with the defaults that depend on its partition. Raises if it could never start."""
+    job, source = settings.job, settings.source
+    try:
+        known = [] if job.local else cluster.partitions()
+    except SlurmError as error:
+        say(f"warning: the request is not checked against the cluster: {error.message}")
+        known = []
+    named = job.partition or os.environ.get("SBATCH_PARTITION")
+    origin = source("partition") if job.partition else "SBATCH_PARTITION"
+    chosen = limits.choose(named, known, origin) if known else []
+    chosen = _that_fit(job, chosen, known, source)
+    lead_s = limits.warning_lead_s(job, chosen, source)
+    job = replace(job, cpus_per_task=limits.default_cpus(job, chosen), warn_before=f"{lead_s}s")
+    if known:
+        _check_account(job, source("account"))
+        _ask_slurm(job, chosen)
+    return job
+
+
+def _that_fit(
+    job: Job, chosen: Sequence[cluster.Partition], known: Sequence[cluster.Partition], source: limits.Source
+) -> list[cluster.Partition]:
+    flags = cluster.qos_flags(job.qos) if job.qos and chosen else ""
+    errors = [error for one in chosen if (error := limits.misfit(job, one, source, flags))]
+    if chosen and len(errors) == len(chosen):
+        others = [one.name for one in known if one.nodes and not limits.misfit(job, one, source)]
+        elsewhere = f" It fits --partition {' or '.join(others[:4])}." if others else ""
+        raise UsageError(errors[0].message, errors[0].hint + elsewhere)
+    return [one for one in chosen if not limits.misfit(job, one, source, flags)]
+
+
+def _check_account(job: Job, source: str) -> None:
+    if (
+        job.account
+        and (accounts := cluster.own_accounts())
+        and job.account.lower() not in map(str.lower, accounts)
+    ):
+        raise UsageError(
+            f"you have no account {job.account!r} ({source})",
+            f"{near_miss(job.account, accounts)} Yours: {', '.join(accounts)}.".strip(),
+        )
+
+
+def _ask_slurm(job: Job, chosen: Sequence[cluster.Partition]) -> None:
+    """Slurm knows of more than the partitions show: features, QOS limits, raw options and site rules."""
+    request = options.resources(job)
+    words = [options.as_word(option) for option in request]
+    refusal = cluster.try_request(words, environ.for_sbatch(name for name, _ in request)).refusal
+    if chosen and all(one.state == "DOWN" for one in chosen):
+        say(f"warning: partition {chosen[0].name} is down, so the job will wait until it is up")
+    elif _PASSES.search(refusal):
+        say(f"warning: the job cannot start at present, and will wait: {refusal}")
+    elif refusal:
+        raise UsageError(
+            f"Slurm refuses this request: {refusal}",
+            f"Compare it with `slurmkit partitions`. It was: {' '.join(words)}",
+        )

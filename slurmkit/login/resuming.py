@@ -1,0 +1,121 @@
+"""Sends a run again, however it was first started."""
+
+import contextlib
+import os
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from slurmkit.core import settings as settings_module
+from slurmkit.core.checkpoints import Store
+from slurmkit.core.errors import SlurmkitError, UsageError
+from slurmkit.core.files import from_fields
+from slurmkit.core.job import READERS, keys_of
+from slurmkit.core.rundir import RunDir
+from slurmkit.core.secrets import HIDDEN
+from slurmkit.core.settings import Settings
+from slurmkit.core.workload import Workload
+from slurmkit.login import options, submission
+from slurmkit.login.script import Entry, Task
+from slurmkit.login.status import last_owner, statuses
+
+_FOR_SLURM = {"nodes", "time", "partition", "account", "qos", "mem", "constraint", "sbatch"}
+_LEAVING_S = 5
+
+
+@contextlib.contextmanager
+def draft(
+    run: RunDir,
+    changes: Settings,
+    arguments: Sequence[str] = (),
+    *,
+    force: bool = False,
+    refreeze: bool = False,
+) -> Iterator[submission.Draft]:
+    """The draft of the run's next job. Inside the block, the working directory is the run's own."""
+    record = run.job()
+    workload = from_fields(Workload, record)
+    command = options.merge_arguments(workload.command, arguments)
+    _require_resumable(run, deliberate=force or command != tuple(workload.command))
+    if any(HIDDEN in word for word in command):
+        raise UsageError(
+            f"the run's command had a secret, which was not kept: {' '.join(command)}",
+            f"Give it again: slurmkit resume {run.path.name} -- --OPTION VALUE",
+        )
+    if not os.access(record["cwd"], os.X_OK):
+        raise SlurmkitError(f"the run was started in {record['cwd']}, which is gone", "Put that folder back.")
+    with contextlib.chdir(record["cwd"]):
+        # A run that slurmkit submitted has its settings in its record. Any other reads them as it starts.
+        base = Settings() if run.script.exists() else settings_module.load().without("prepare", "after")
+        keys = _recorded_keys(run, record, changes) | keys_of(workload) | {"command": command}
+        settings = _changed(base.under(keys, lambda key: f"{key} in {run.job_file}"), changes, refreeze)
+        index = record.get("array_index")
+        task = Task(settings.job, run, None if index is None else int(index), workload.smoke)
+        yield submission.draft(settings, [task], entry=_entry(record), refreeze=refreeze)
+
+
+def _require_resumable(run: RunDir, deliberate: bool) -> None:
+    status = statuses([run])[0]
+    if not status.ended and last_owner(run):
+        raise SlurmkitError(
+            f"{run.path.name} is {status.state}", f"To change it, first: slurmkit stop {run.path.name}"
+        )
+    if status.succeeded and not deliberate:
+        raise SlurmkitError(
+            f"{run.path.name} has finished",
+            f"To train on, change an argument: slurmkit resume {run.path.name} -- --max-steps N. "
+            "--force runs it again as it is.",
+        )
+    if status.checkpoint_step and not Store(run.path).committed():
+        raise SlurmkitError(
+            f"the checkpoints of {run.path.name} have been removed", "Submit it as a new run."
+        )
+    deadline = time.monotonic() + _LEAVING_S  # A run counts as finished just before its supervisor lets go.
+    while (
+        status.succeeded and (owner := last_owner(run)) and not owner.released and time.monotonic() < deadline
+    ):
+        time.sleep(0.1)
+
+
+def _recorded_keys(run: RunDir, record: Mapping[str, Any], changes: Settings) -> dict[str, Any]:
+    keys = {key: value for key, value in record.get("job", {}).items() if key in READERS}
+    keys["name"] = record["name"]
+    env = keys["env"] = dict(keys.get("env", {}))
+    for name in [name for name in env if env[name] == HIDDEN and name not in changes.values.get("env", {})]:
+        if name not in os.environ:
+            raise UsageError(
+                f"the run's env had the secret {name}, which was not kept", f"Export {name} first."
+            )
+        env[name] = os.environ[name]
+    if "gpus_per_node" in changes.values and not run.script.exists():
+        keys.pop(
+            "cpus_per_task", None
+        )  # It is what Slurm gave, and not a choice, so it scales with the GPUs.
+    if run.attempts():
+        keys.pop("after", None)
+    if changes.values.keys() & _FOR_SLURM:
+        keys.pop("local", None)
+    # What was asked of Slurm once, as against the shape of the job.
+    once = {"hold", "begin", "dependency"} | (
+        {"mem-per-cpu", "mem-per-gpu"} if "mem" in changes.values else set()
+    )
+    keys["sbatch"] = [
+        entry for entry in keys.get("sbatch", ()) if not once & dict(options.parse_raw([entry])).keys()
+    ]
+    return keys
+
+
+def _changed(recorded: Settings, changes: Settings, refreeze: bool) -> Settings:
+    changed = recorded.under(changes.values, changes.source).under(
+        {"freeze": refreeze or None}, lambda _: "--refreeze"
+    )
+    return options.fold_raw(changed)
+
+
+def _entry(record: Mapping[str, Any]) -> Entry:
+    """The environment that the run began in, while it exists."""
+    python, activate = record.get("python"), record.get("activate")
+    if python and Path(python).exists() and (not activate or Path(activate).exists()):
+        return Entry(python, activate)
+    return Entry()

@@ -1,0 +1,117 @@
+"""A Run: the handle on a run directory, from Python."""
+
+import contextlib
+import os
+import pickle
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from slurmkit.core import calls, catalog, values
+from slurmkit.core.errors import SlurmkitError, UsageError
+from slurmkit.core.history import read_attempt
+from slurmkit.core.job import Job
+from slurmkit.core.settings import Settings
+from slurmkit.core.units import parse_duration
+from slurmkit.login import stopping, waiting
+from slurmkit.login.status import Status, last_owner, statuses
+
+if TYPE_CHECKING:
+    from slurmkit.analysis.diagnosis.verdict import Diagnosis
+    from slurmkit.analysis.report.summary import Report
+
+
+class Run:
+    """A run, by its directory, name or job id. It holds no state, so any process can open it again."""
+
+    def __init__(self, reference: str | int | os.PathLike[str]) -> None:
+        self._run = catalog.find_run(values.text(reference, "Run()"))
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.directory)!r})"
+
+    def __fspath__(self) -> str:
+        return str(self.directory)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Run) and other._run == self._run
+
+    def __hash__(self) -> int:
+        return hash(self._run)
+
+    @property
+    def directory(self) -> Path:
+        return self._run.path
+
+    @property
+    def job_id(self) -> str | None:
+        """The latest Slurm job's. A requeue keeps it, and a resume changes it."""
+        owner = last_owner(self._run)
+        return owner.job_id if owner else None
+
+    def status(self) -> Status:
+        return statuses([self._run])[0]
+
+    def wait(self, timeout: float | str | None = None) -> Status:
+        """Wait through restarts and requeues until it ends. Raises TimeoutError after `timeout` seconds."""
+        timeout_s = parse_duration(timeout, "wait()'s timeout") if isinstance(timeout, str) else timeout
+        return waiting.wait([self._run], timeout_s)[0]
+
+    def result(self, timeout: float | str | None = None) -> Any:
+        """Wait, then return what the function returned on rank 0, or None for a script.
+
+        Raises SlurmkitError, with the remote traceback, unless the run finishes.
+        """
+        status = self.wait(timeout)
+        if not status.succeeded:
+            raise SlurmkitError(
+                f"{self.directory.name} {'is ' * (status.state != 'failed')}{status.state}: {status.note}"
+                f"{self._traceback()}",
+                f"See `slurmkit logs {self.directory}`.",
+            )
+        if not calls.call_file(self._run).exists():
+            return None
+        try:
+            return pickle.loads(calls.result_file(self._run).read_bytes())
+        except FileNotFoundError:
+            raise SlurmkitError("the function left no result", "Return from it, and do not exit.") from None
+
+    def _traceback(self) -> str:
+        """That of the rank which failed first. The others' mostly tell of losing it."""
+        with contextlib.suppress(IndexError, OSError):
+            folder = self._run.attempts()[-1]
+            if (outcome := read_attempt(folder).outcome) and outcome.rank is not None:
+                text = calls.traceback_file(folder, outcome.rank).read_text(errors="replace")
+                return f"\n\nOn rank {outcome.rank}:\n{text}"
+        return ""
+
+    def report(self) -> "Report":
+        """What it achieved and where its time went. Print it, or call its `as_json()`."""
+        from slurmkit.login import explain
+
+        return explain.report(self._run)
+
+    def diagnose(self) -> "Diagnosis":
+        """Why it failed, with the evidence and the fix. Print it, or call its `as_json()`."""
+        from slurmkit.login import explain
+
+        return explain.diagnose(self._run)
+
+    def stop(self, *, now: bool = False) -> Status:
+        """End it for good, after a save unless `now`. Returns when it has ended."""
+        return stopping.stop([self._run], now)[0]
+
+    def resume(
+        self, arguments: Sequence[Any] = (), *, force: bool = False, refreeze: bool = False, **keys: Any
+    ) -> Self:
+        """Send it again, as `slurmkit resume` does. `keys` are a Job's, such as `nodes=4`."""
+        from slurmkit.login import launching, resuming
+
+        if fixed := sorted(keys.keys() & {"command", "run_dir", "name"}):
+            raise UsageError(
+                f"resume() cannot change a run's {fixed[0]}", "Pass changed arguments as a list."
+            )
+        changes, words = Settings().with_job(Job(**keys)), values.words(arguments, "resume()'s arguments")
+        with resuming.draft(self._run, changes, words, force=force, refreeze=refreeze) as draft:
+            launching.launch(draft)
+        return self

@@ -1,0 +1,51 @@
+"""Ends runs for good: by a request where a supervisor listens, and by scancel where none does."""
+
+import contextlib
+import time
+from collections.abc import Sequence
+
+from slurmkit.core import requests, slurm
+from slurmkit.core.errors import SlurmError, SlurmkitError, say
+from slurmkit.core.rundir import RunDir
+from slurmkit.login.status import Status
+from slurmkit.login.waiting import watch
+
+_HEED_S = 15  # After which `--now` no longer waits for the supervisor.
+
+
+def stop(runs: Sequence[RunDir], now: bool = False) -> list[Status]:
+    """Returns when they have ended. A run that requeues in the meantime is caught in the queue."""
+    asked: set[str] = set()
+    cancelled: set[str] = set()
+    began, found = time.monotonic(), []
+    for found in watch(runs):
+        overdue = now and time.monotonic() - began > _HEED_S
+        to_cancel = set()
+        for run, status in zip(runs, found, strict=True):
+            if status.state == "running" and status.run_dir not in asked:
+                _request(run, requests.STOP_NOW if now else requests.STOP, status)
+                asked.add(status.run_dir)
+            elif not status.ended and (status.state == "pending" or overdue):
+                if status.job_id is None:
+                    raise SlurmkitError(
+                        f"{run.path} has no supervisor that answers", "See `slurmkit status`."
+                    )
+                to_cancel.add(status.job_id)
+        if fresh := sorted(to_cancel - cancelled):
+            slurm.call("scancel", *fresh)
+            cancelled.update(fresh)
+    for status in found:
+        if status.job_id and status.state == "stopped" and status.job_id not in cancelled:
+            with contextlib.suppress(SlurmError):  # A preemption may have requeued it during the save.
+                slurm.call("scancel", "--state=PENDING", status.job_id)
+    return found
+
+
+def _request(run: RunDir, kind: str, status: Status) -> None:
+    try:
+        requests.send(run, kind, status.job_id)
+    except OSError as error:
+        hint = f"`scancel {status.job_id}` ends it without slurmkit." if status.job_id else ""
+        raise SlurmkitError(f"cannot leave a request in {run.requests}: {error.strerror}", hint) from None
+    if kind == requests.STOP:
+        say(f"asked {run.path.name} to save and stop. It will, even if you do not wait")
