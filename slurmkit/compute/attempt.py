@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from slurmkit.analysis import stacks
+from slurmkit.analysis.usage import Usage
 from slurmkit.compute import node, provenance
 from slurmkit.compute.allocation import Step, step_environment
 from slurmkit.compute.channel import Message
@@ -62,6 +63,7 @@ class Attempt:
         self.dumps: dict[str, _StackDump] = {}
         self.saving_nodes: set[str] = set()
         self.ordered: set[str] = set()
+        self.usage = Usage()
 
     def run(self) -> tuple[Outcome, Progress]:
         self.events.write("start", job_id=slurm.own_job_id(), nodes=self.tally.nodes)
@@ -72,6 +74,8 @@ class Attempt:
             self._listen()
         finally:
             self.fleet.close(patience_s=1 if self.tally.lost or not self.tally.launched else 20)
+        if usage := self.usage.news(time.monotonic(), final=True):
+            self.events.write("usage", **usage)
         outcome = self.tally.outcome()
         if self._overran_smoke_test():
             detail = (
@@ -103,6 +107,7 @@ class Attempt:
         if message["at"] < self.began or message["node"] not in self.tally.nodes:
             return  # From the attempt before.
         self.tally.add(message, message["at"])
+        self.usage.add(message)
         if kind == "hello" and len(self.tally.hellos) == len(self.tally.nodes):
             self._launch()
         elif kind == "signal":
@@ -164,6 +169,8 @@ class Attempt:
         for name, dump in list(self.dumps.items()):
             if not dump.waiting_for or time.monotonic() > dump.deadline:
                 self._read_stacks(name, self.dumps.pop(name).stall)
+        if usage := self.usage.news(time.monotonic()):
+            self.events.write("usage", **usage)
         with contextlib.suppress(OSError):
             write_json(self.plan.folder.progress, asdict(self._now()))
 

@@ -37,6 +37,8 @@ class Batches:
         multiprocessing_context: How workers start, such as "spawn".
     """
 
+    _uncounted_samples = 0  # On all ranks together, since the Loop last looked.
+
     def __init__(
         self,
         dataset: Any,
@@ -88,6 +90,8 @@ class Batches:
 
     def __next__(self) -> Any:
         batch = next(self._source)
+        if not isinstance(self._source, _Epochs):  # How a user's own loader batches and shards is unknown.
+            self._uncounted_samples += self._source.global_batch_size
         return batch if self._device is None else _move(batch, self._device)
 
     def state_dict(self) -> dict[str, Any]:

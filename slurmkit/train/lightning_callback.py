@@ -10,6 +10,7 @@ from typing import Any
 
 import lightning.pytorch as pl
 from lightning.pytorch.plugins.environments import SLURMEnvironment
+from lightning.pytorch.strategies import DeepSpeedStrategy
 from torch.nn.parallel import DistributedDataParallel
 
 from slurmkit.core.errors import CheckpointError, UsageError
@@ -95,7 +96,7 @@ class _Fit(Guest):
             original(*arguments, **options)
             return
         before = self.found.manifest["world_size"]
-        if before != self.session.peers.world_size and "deepspeed" in self.trainer.strategy.strategy_name:
+        if before != self.session.peers.world_size and isinstance(self.trainer.strategy, DeepSpeedStrategy):
             raise CheckpointError(
                 f"the run had {before} ranks, and slurmkit cannot reshard Lightning's DeepSpeed checkpoints",
                 f"Resume with {before} ranks.",
@@ -107,6 +108,7 @@ class _Fit(Guest):
         model = trainer.strategy.model
         self.buckets = BucketOrder(model) if isinstance(model, DistributedDataParallel) else None
         self.rank_state = RankState(self.session.peers.rank, None, self.extra, trainer.lightning_module)
+        self.session.pace.watch(trainer.lightning_module)
         self.resume(self._load, trainer.global_step)
         self.session.set_max_steps(trainer.max_steps if trainer.max_steps > 0 else None)
         with wrapping(self.fit_loop, on_run_start=self._on_train_start):

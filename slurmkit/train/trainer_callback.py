@@ -182,6 +182,7 @@ class _Training(Guest):
         self.rank_state = RankState(
             session.peers.rank, None, {**self.extra, **extra}, module, trainer.processing_class
         )
+        session.pace.watch(module)
         self.resume(self._load, trainer.state.global_step)
         session.set_max_steps(trainer.state.max_steps)
 
@@ -236,7 +237,8 @@ class _Training(Guest):
 
     def _finalize(self, original: Original, *arguments: Any, **options: Any) -> Any:
         self.stopped = True
-        self.save()  # Before load_best_model_at_end swaps the weights.
+        self.save()
+        self.session.settle()  # Before load_best_model_at_end swaps the weights.
         return self.as_phase("end of training")(original, *arguments, **options)
 
     def _stateful_callbacks(self) -> list[Any]:
