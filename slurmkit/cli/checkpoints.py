@@ -19,7 +19,9 @@ if TYPE_CHECKING:
     metavar="DIR",
     help="Write the weights as safetensors into this new folder, for from_pretrained.",
 )
-@click.option("--step", type=int, metavar="N", help="Only this checkpoint.  [default: all; the newest for --export]")
+@click.option(
+    "--step", type=int, metavar="N", help="Only this checkpoint.  [default: all; the newest for --export]"
+)
 @click.option(
     "--dtype",
     type=click.Choice(["float32", "bfloat16", "float16"]),

@@ -61,7 +61,9 @@ def _entry(checkpoint: Checkpoint, verify: bool) -> Entry:
         facts = {name: manifest.get(name) for name in ("time", "kind", "world_size")}
         entry = replace(entry, size_bytes=sum(sizes.values()), **facts)
         on_disk = checkpoint.sizes_on_disk()
-        suspect = {name: manifest["files"][name] for name in sizes if verify or on_disk.get(name) != sizes[name]}
+        suspect = {
+            name: manifest["files"][name] for name in sizes if verify or on_disk.get(name) != sizes[name]
+        }
         problems = checkpoint.damage({"files": suspect})
     except OSError as error:
         problems = [f"cannot be read: {error}"]
@@ -87,7 +89,9 @@ def export(store: Store, target: Path, *, step: int | None = None, dtype: str | 
         finally:
             shutil.rmtree(draft, ignore_errors=True)
     except OSError as error:
-        raise SlurmkitError(f"cannot export to {target}: {error.strerror}", "Choose another folder.") from None
+        raise SlurmkitError(
+            f"cannot export to {target}: {error.strerror}", "Choose another folder."
+        ) from None
     return entry
 
 

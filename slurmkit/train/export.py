@@ -94,7 +94,9 @@ def export(source: Path, kind: str, target: Path, dtype: str | None = None) -> N
     shutil.copytree(described, target, dirs_exist_ok=True, ignore=shutil.ignore_patterns(model_files.NAMES))
     if "adapter" in names:
         adapter = {exported: tensors[name] for name, exported in names["adapter"].items()}
-        _write_plain(adapter, target, filename_pattern="adapter_model{suffix}.safetensors", max_shard_size="1TB")
+        _write_plain(
+            adapter, target, filename_pattern="adapter_model{suffix}.safetensors", max_shard_size="1TB"
+        )
     else:
         _write_pretrained(tensors, target)
 
@@ -119,7 +121,7 @@ def _write_plain(tensors: Tensors, target: Path, **options: Any) -> None:
 
 
 def _write_pretrained(tensors: Tensors, target: Path) -> None:
-    """Through the model's own class, which ties weights and gives them the names that they have on the hub."""
+    """Through the model's own class, which ties weights and gives them their names on the hub."""
     import transformers
 
     name = json.loads((target / "config.json").read_bytes())["architectures"][0]

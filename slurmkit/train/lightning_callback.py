@@ -4,13 +4,12 @@ The checkpoint is Lightning's own, with each rank's state beside it. It is taken
 fetched, where Lightning has no hook: at every hook a validation or a counter's update is still to come.
 """
 
+import sys
 from collections.abc import Callable
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-import lightning.pytorch as pl
-from lightning.pytorch.plugins.environments import SLURMEnvironment
-from lightning.pytorch.strategies import DeepSpeedStrategy
 from torch.nn.parallel import DistributedDataParallel
 
 from slurmkit.core.errors import CheckpointError, UsageError
@@ -22,6 +21,9 @@ from slurmkit.train.rank_state import RankState, read_notes
 from slurmkit.train.saver import Found
 from slurmkit.train.weights_torch import BucketOrder
 
+# Lightning comes under two names, whose classes do not mix.
+_old_name = "pytorch_lightning" in sys.modules and "lightning.pytorch" not in sys.modules
+pl: Any = import_module("pytorch_lightning" if _old_name else "lightning.pytorch")
 Original = Callable[..., Any]
 FILE = "lightning.ckpt"
 
@@ -83,8 +85,8 @@ class _Fit(Guest):
         )
         enter(wrapping(self.epoch_loop.val_loop, run=self.as_phase("validation")))
         enter(wrapping(trainer, save_checkpoint=self.as_phase("Lightning's own checkpoint")))
-        slurm = trainer._accelerator_connector.cluster_environment
-        if isinstance(slurm, SLURMEnvironment) and slurm.auto_requeue and not self.session.link:
+        environment = trainer._accelerator_connector.cluster_environment
+        if getattr(environment, "auto_requeue", False) and not self.session.link:
             self.session.tell(
                 "warning: Lightning's auto-requeue is off, so a warned job saves and ends. "
                 "Start it with `slurmkit run` to have it requeued"
@@ -96,7 +98,9 @@ class _Fit(Guest):
             original(*arguments, **options)
             return
         before = self.found.manifest["world_size"]
-        if before != self.session.peers.world_size and isinstance(self.trainer.strategy, DeepSpeedStrategy):
+        if before != self.session.peers.world_size and isinstance(
+            self.trainer.strategy, pl.strategies.DeepSpeedStrategy
+        ):
             raise CheckpointError(
                 f"the run had {before} ranks, and slurmkit cannot reshard Lightning's DeepSpeed checkpoints",
                 f"Resume with {before} ranks.",

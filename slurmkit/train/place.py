@@ -38,7 +38,13 @@ def warn_inexact(reason: str) -> None:
 
 
 def is_stateful(loader: Any) -> bool:
-    return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+    return hasattr(loader, "load_state_dict") and not _miscounts(loader)
+
+
+def _miscounts(loader: Any) -> bool:
+    """torchdata 0.11 reads such a stream again, counts those batches twice, and so loses its place later."""
+    dataset = getattr(loader, "dataset", None)
+    return isinstance(dataset, IterableDataset) and not hasattr(dataset, "load_state_dict")
 
 
 def has_live_workers(loader: Any) -> bool:
@@ -273,6 +279,10 @@ def warn_about_own_state(loader: Any) -> None:
     """Say what a loader's or stream's `state_dict` is known to leave out."""
     if _workers_draw(loader):
         warn_inexact("the loader's workers draw random numbers, which its state_dict leaves out")
+    if _miscounts(loader):
+        warn_inexact(
+            "the stream has no state_dict for its loader to use. slurmkit.Batches(loader) needs none"
+        )
     if has_shuffle_buffer(getattr(loader, "dataset", loader)):
         warn_inexact(BUFFER_LOST)
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 import transformers
+from accelerate.data_loader import DataLoaderDispatcher
 from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import get_last_checkpoint
 
@@ -141,6 +142,8 @@ class _Training(Guest):
         self.epoch, step = self.saved["epoch"], self.saved["state"]["global_step"]
         accumulation, place = args.gradient_accumulation_steps, self.saved["place"]
         if place["length"] is None:
+            if isinstance(loader, DataLoaderDispatcher) and not loader.split_batches:
+                place.update(_dealt_again(place, self.session.peers.world_size, _inner(loader).batch_size))
             self.first_update = place["taken"] // accumulation
             return (*values, max_steps)
         left = self.place.batches_left(_inner(loader), place)
@@ -261,6 +264,19 @@ class _Training(Guest):
         }
         self.weights.save(folder)
         self.rank_state.save(folder)
+
+
+def _dealt_again(place: dict[str, Any], world_size: int, batch_size: int) -> dict[str, int]:
+    """The place in a stream that rank 0 reads for all, if a whole number of the new batches leads there."""
+    samples = place["taken"] * place["batch_size"] * place["world_size"]
+    taken, rest = divmod(samples, batch_size * world_size)
+    if rest:
+        raise CheckpointError(
+            f"the run has read {samples} samples of its stream, which is no whole number of batches "
+            f"of {batch_size} on {world_size} ranks",
+            "Keep the global batch size, by per_device_train_batch_size and gradient_accumulation_steps.",
+        )
+    return {"taken": taken, "world_size": world_size, "batch_size": batch_size}
 
 
 def _inner(loader: Any) -> Any:

@@ -1,0 +1,44 @@
+"""Runs trainings from support/tiny.py, several in one launch because the imports cost more than they do.
+
+The argument is a JSON list of {"name", "with", "faults", "crash", ...options}. Each trains in the folder
+NAME, unless slurmkit gives it a run, and leaves NAME/weights.pt.
+"""
+
+import contextlib
+import functools
+import json
+import os
+import sys
+from pathlib import Path
+
+import torch
+from faults import strike
+
+sys.path.append(str(Path(__file__).parents[1]))
+from support import tiny
+
+
+def train(name, faults=(), crash=None, model="net", dropout=0.2, **options):
+    def on_step(step):
+        strike(faults, step)
+        if step == crash:
+            raise tiny.Crash
+
+    framework = options.pop("with")
+    if framework == "trainer" and "zero" in options:
+        options["deepspeed"] = tiny.deepspeed_config(options.pop("zero")) | dict.fromkeys(
+            ["gradient_accumulation_steps", "gradient_clipping"], "auto"
+        )
+    if options.get("data") == "stream":
+        options["data"] = tiny.TokenStream()
+    build = functools.partial({"net": tiny.Net, "llama": tiny.llama}[model], dropout)
+    Path(name).mkdir(exist_ok=True)
+    with contextlib.suppress(tiny.Crash), tiny.patient_crashes(), contextlib.chdir(name):
+        weights = getattr(tiny, f"with_{framework}")(".", on_step, model=build, **options)
+        if os.environ["RANK"] == "0":
+            torch.save(weights, "weights.pt")
+
+
+for training in json.loads(sys.argv[1]):
+    train(**training)
+torch.distributed.destroy_process_group()
