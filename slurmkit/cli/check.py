@@ -54,6 +54,7 @@ def check(command: tuple[str, ...], storage: Path | None, local: bool, as_json: 
     """
     import os
     import shutil
+    import signal
     from dataclasses import asdict
 
     from slurmkit.analysis.check.text import render
@@ -77,6 +78,7 @@ def check(command: tuple[str, ...], storage: Path | None, local: bool, as_json: 
     wants_job = bool(resources or options["nodelist"])
     if local and wants_job:
         raise UsageError("--local sends no job, so it takes no resources", "Leave out one or the other.")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the job and its steps end too.
     with _scratch_folder(storage) as folder:
         if wants_job or not (local or "SLURM_JOB_ID" in os.environ or not shutil.which("sbatch")):
             from slurmkit.login.check import check_by_job, job_for

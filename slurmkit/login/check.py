@@ -20,14 +20,15 @@ _STORAGE_LAG_S = 10  # For the result to show on this node after the job's end.
 
 def job_for(resources: Mapping[str, Any], nodelist: str | None) -> Job:
     """The user's usual partition, account and GPUs, but not the length of a training run."""
-    sending.require_slurm()
     # One node that dies must not take the others' results with it.
     own: dict[str, Any] = {"time": DEFAULT_TIME, "sbatch": ["--no-kill", "--no-requeue"]}
     if nodelist:
         own |= {"nodes": len(slurm.hostnames(nodelist)), "sbatch": [*own["sbatch"], f"--nodelist={nodelist}"]}
     usual = settings.load().without("local", "warn_before", *(["exclude"] if nodelist else []))
     chosen = usual.under(own, lambda key: "--nodelist" if key == "nodes" else f"check's own {key}")
-    return preflight.fit_to_cluster(options.fold_raw(chosen.with_options(resources)))
+    chosen = options.fold_raw(chosen.with_options(resources))
+    sending.require_slurm()
+    return preflight.fit_to_cluster(chosen)
 
 
 def check_by_job(job: Job, arguments: Sequence[str], folder: Path) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Reads scripts for the linter, and answers its questions about this machine and its cluster."""
 
 import codecs
+import math
 import os
 import re
 import subprocess
@@ -13,9 +14,9 @@ from slurmkit.analysis.lint.script import Limits, Site
 from slurmkit.core import slurm
 from slurmkit.core.errors import SlurmError, UsageError, near_miss
 from slurmkit.core.units import format_size
+from slurmkit.login import cluster
 
 LARGEST_SCRIPT_BYTES = 1_000_000
-_SLURM_PATIENCE_S = 5
 
 
 def lint_file(name: str) -> Review:
@@ -66,14 +67,27 @@ def shell_error(text: str) -> tuple[int, str] | None:
 
 
 @cache
-def _limits(partition: str) -> Limits | None:
+def _partitions() -> list[cluster.Partition]:
+    try:
+        return cluster.partitions()
+    except SlurmError:
+        return []
+
+
+def _limits(name: str) -> Limits | None:
+    name = os.environ.get("SBATCH_PARTITION") or name  # The variable overrules a directive.
+    for one in _partitions():
+        if one.name == name or (one.is_default and not name):
+            # A site may hide its nodes.
+            gpus = max((node.gpu_count() for node in one.nodes), default=math.inf)
+            return Limits(one.name, one.max_time_s, min(one.max_nodes, len(one.nodes) or math.inf), gpus)
     return None
 
 
 @cache
 def _appends_logs() -> bool:
     try:
-        config = slurm.call("scontrol", "show", "config", timeout_s=_SLURM_PATIENCE_S)
+        config = slurm.call("scontrol", "show", "config", timeout_s=cluster.PATIENCE_S)
     except SlurmError:
         return False
     return bool(re.search(r"(?m)^JobFileAppend\s*=\s*(1|Yes)", config))

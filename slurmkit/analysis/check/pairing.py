@@ -31,7 +31,7 @@ class Evidence:
     @cached_property
     def culprits(self) -> dict[str, list[Trial]]:
         alone: dict[str, list[Trial]] = {}
-        for trial in self.failed:
+        for trial in self.failed if self.cleared else []:  # What fails everywhere is no node's fault.
             if len(doubtful := set(trial.nodes) - self.cleared) == 1:
                 alone.setdefault(doubtful.pop(), []).append(trial)
         return {node: trials for node, trials in alone.items() if len(trials) > 1}

@@ -51,7 +51,7 @@ class Trial:
 @dataclass(frozen=True)
 class NodeVerdict:
     node: str
-    result: str  # passed, failed or inconclusive.
+    result: str  # passed, failed, or inconclusive: its groups failed, but it may not be the cause.
     failure: str | None
     reasons: list[str]
     metrics: dict[str, float]

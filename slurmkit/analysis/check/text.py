@@ -13,7 +13,8 @@ def render(certificate: Mapping[str, Any]) -> str:
     rows = [["node", "result", "gpus", *metrics]]
     for node in nodes:
         values = [figure(node["metrics"][name]) if name in node["metrics"] else "-" for name in metrics]
-        rows.append([node["node"], node["failure"] or node["result"], _gpus(node["facts"]), *values])
+        result = node["failure"] if node["result"] == "failed" else node["result"]
+        rows.append([node["node"], result, _gpus(node["facts"]), *values])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     reasons = [f"{node['node']}: {reason}" for node in nodes for reason in node["reasons"]]

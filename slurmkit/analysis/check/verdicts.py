@@ -88,7 +88,7 @@ def certificate(
     answers: Answers, problems: Mapping[str, list[Problem]], stages: Sequence[Evidence], notes: Sequence[str]
 ) -> Certificate:
     wrong = {node: list(found) for node, found in problems.items()}
-    doubts: dict[str, list[str]] = {}
+    doubts: dict[str, list[Problem]] = {}
     for evidence in stages:
         for node, trials in evidence.culprits.items():
             wrong[node].append(_conviction(node, trials))
@@ -100,16 +100,17 @@ def certificate(
     together = _best_by_node(groups)
     verdicts = []
     for node, answer in answers.items():
-        failure = next((kind for kind in Failure if any(one.failure == kind for one in wrong[node])), None)
-        result = "failed" if failure else "inconclusive" if node in doubts else "passed"
-        reasons = [one.reason for one in wrong[node]] or doubts.get(node, [])
+        found = wrong[node] or doubts.get(node, [])
+        failure = next((kind for kind in Failure if any(one.failure == kind for one in found)), None)
+        result = "failed" if wrong[node] else "inconclusive" if found else "passed"
+        reasons = [one.reason for one in found]
         facts = {name: value for name, value in answer.facts.items() if name != "port"}
         verdicts.append(
             NodeVerdict(node, result, failure, reasons, answer.metrics | together.get(node, {}), facts)
         )
     return Certificate(
         passed=all(one.result == "passed" for one in verdicts),
-        exclude=",".join(one.node for one in verdicts if one.failure),
+        exclude=",".join(one.node for one in verdicts if one.result == "failed"),
         nodes=verdicts,
         groups=groups,
         notes=[*_gathered_notes(answers), *notes, *_accidents(stages)],
@@ -126,11 +127,10 @@ def _conviction(node: str, trials: Sequence[Trial]) -> Problem:
     )
 
 
-def _doubt(trial: Trial) -> str:
+def _doubt(trial: Trial) -> Problem:
     assert trial.problem
-    return (
-        f"{trial.stage} failed on {name_nodes(trial.nodes)}, and no node stands out ({trial.problem.reason})"
-    )
+    reason = f"{trial.stage} failed on {name_nodes(trial.nodes)}, and no node stands out"
+    return replace(trial.problem, reason=f"{reason} ({trial.problem.reason})")
 
 
 def _accidents(stages: Sequence[Evidence]) -> list[str]:

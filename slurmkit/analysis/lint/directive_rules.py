@@ -104,7 +104,7 @@ def _excesses(script: Script, limits: Limits) -> Iterator[Finding]:
         ("nodes", node_count(options), limits.nodes, "{} nodes".format),
         (gpu_option, gpus_per_node(options), limits.gpus_per_node, "{} GPUs a node".format),
     ):
-        if asked and most is not None and asked > most:
+        if asked and asked > most:
             # A QOS or a reservation can lift a limit, and a site may pick the partition by itself.
             certain = not {"qos", "reservation"} & set(options.values)
             message = (

@@ -1,5 +1,6 @@
 """Everything that the rules know about one script, and about the site that would run it."""
 
+import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,12 +19,12 @@ _CHORES = re.compile(
 
 @dataclass(frozen=True)
 class Limits:
-    """The most that one job can have in a partition. None is no limit, or an unknown one."""
+    """The most that one job can have in a partition."""
 
     partition: str
-    time_s: float | None = None
-    nodes: int | None = None
-    gpus_per_node: int | None = None
+    time_s: float = math.inf
+    nodes: float = math.inf
+    gpus_per_node: float = math.inf
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ def refuse_bad_nodes(folder: AttemptDir, interruptions: Interruptions) -> tuple[
     finally:
         interruptions.look()  # A preemption's signal may have gone to the check's steps.
     took_s = round(time.time() - began, 3)
-    bad = [one for one in certificate.nodes if one.failure]
+    bad = [one for one in certificate.nodes if one.result == "failed"]
     events = EventLog(folder.events)
     if bad:
         nodes = allocation.nodes if allocation else [node.name()]
