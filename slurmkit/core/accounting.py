@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import shlex
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -79,10 +78,10 @@ def _expand(pattern: str, account: Account, user: str) -> str:
 
 
 def _named_outputs(submit_line: str) -> list[str]:
-    with contextlib.suppress(ValueError):
-        options = "\0".join(shlex.split(submit_line))
-        return re.findall(r"\0(?:--(?:output|error)[=\0]|-[oe]\0?)([^\0]+)", options)
-    return []
+    """Slurm drops the quotes and keeps the script's own options, so only what looks like a log is taken."""
+    return re.findall(
+        r" (?:--(?:output|error)[= ]|-[oe] ?)(\S*%\S+|\S+\.(?:out|err|log))(?= |$)", submit_line
+    )
 
 
 def parse_accounts(output: str) -> list[Account]:

@@ -11,7 +11,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from slurmkit.analysis.diagnosis.of_run import diagnose_attempt
-from slurmkit.analysis.diagnosis.verdict import Diagnosis, diagnose_logs
+from slurmkit.analysis.diagnosis.scan import Finding
+from slurmkit.analysis.diagnosis.verdict import Diagnosis, diagnose_logs, state
 from slurmkit.analysis.report.from_logs import read_logs
 from slurmkit.analysis.report.from_run import read_run
 from slurmkit.analysis.report.profiles import MOST_BYTES, Profile, parse_profiles, shipped_profiles
@@ -97,13 +98,17 @@ def diagnose(run: RunDir | Foreign, attempt: int | None = None) -> Diagnosis:
     owner = next(reversed(all_owners(run)), None)
     accounts = accounting.accounts(owner.job_id) if owner and owner.job_id else []
     paths = [run.log] if run.log.is_file() else accounting.find_logs(accounts[-1]) if accounts else []
-    never_arrived = (
-        owner is not None and owner.pid is None and statuses([run])[0].state in ("failed", "stopped")
-    )
+    status = statuses([run])[0]
+    never_arrived = owner is not None and owner.pid is None and status.state in ("failed", "stopped")
     if folder is None or never_arrived:  # The job ended before its supervisor started.
         return diagnose_logs([LogFile(path) for path in paths], accounts[-1] if accounts else None)
     job_logs = [LogFile(path, tail_bytes=_JOB_LOG_TAIL_BYTES) for path in paths]
-    return diagnose_attempt(folder, job_logs, _account_of(folder, accounts))
+    found = diagnose_attempt(folder, job_logs, _account_of(folder, accounts))
+    if attempt is None and status.note == "the job was cancelled":  # Perhaps as it waited to come back.
+        return state(Finding("cancelled", 0, [status.note], ""), {"job_id": status.job_id})
+    if status.state == "failed" and not found.evidence:
+        return Diagnosis(summary="no cause found", evidence=[status.note], attempt=folder.number)
+    return found
 
 
 def _account_of(folder: AttemptDir, accounts: Sequence[Account] | None = None) -> Account | None:
@@ -119,10 +124,10 @@ def report(run: RunDir | Foreign, profile_files: Sequence[Path] = ()) -> Report:
     """What it achieved, and where its time went."""
     if isinstance(run, Foreign):
         return _report_foreign(run, _profiles(profile_files))
-    state = statuses([run])[0].state
+    result = statuses([run])[0].state
     folders = run.attempts()
-    record = read_run(run.path.name, folders, all_owners(run), time.time() if state == "running" else None)
-    record.result = state
+    record = read_run(run.path.name, folders, all_owners(run), time.time() if result == "running" else None)
+    record.result = result
     if not any("steps" in story.knows for story in record.stories):
         _add_own_logs(record, folders, _profiles(profile_files))
     return summarise(record)
@@ -164,18 +169,25 @@ def _report_foreign(job: Foreign, profiles: Sequence[Profile]) -> Report:
                 f"no training steps were recognised in {job.name} (tried: {names})",
                 "Describe its format with --profile (see docs/report.md), or try `slurmkit diagnose`.",
             )
-        diagnosis = diagnose(job)
+        _add_causes(record, job)
     if job.accounts:
         _add_accounts(record, job.accounts)
-    if diagnosis.cause and record.stories:
-        record.result = "stopped" if diagnosis.cause == "cancelled" else "failed"
-        last = record.stories[-1]
-        last.ending, last.detail = last.ending or "crashed", f"{diagnosis.cause}: {diagnosis.summary}"
-        if diagnosis.node and diagnosis.cause in ("node-failure", "gpu-fault"):
-            record.failed_nodes.append(
-                {"node": diagnosis.node, "reason": last.detail, "attempt": len(record.stories)}
-            )
     return summarise(record)
+
+
+def _add_causes(record: Record, job: Foreign) -> None:
+    earlier = {log for story in record.stories[:-1] for log in story.logs}
+    for number, story in enumerate(record.stories, 1):
+        is_last = number == len(record.stories)
+        found = diagnose_logs([log for log in job.logs if log not in earlier] if is_last else story.logs)
+        if found.cause is None:
+            continue
+        story.ending = "cut-off" if story.ending == "cut-off" else "crashed"
+        story.detail = f"{found.cause}: {found.summary}"
+        if found.node and found.cause in ("node-failure", "gpu-fault"):
+            record.failed_nodes.append({"node": found.node, "reason": story.detail, "attempt": number})
+        if is_last:
+            record.result = "stopped" if found.cause == "cancelled" else "failed"
 
 
 def _rereadable(log: LogFile, copy: Path) -> LogFile:
@@ -191,14 +203,17 @@ def _add_accounts(record: Record, accounts: Sequence[Account]) -> None:
     """Slurm knows the true start and end, and the resources, which logs seldom do."""
     started, last = [one for one in accounts if one.start], accounts[-1]
     if not any(story.steps for story in record.stories):
-        record.stories = [Story() for _ in started]
+        record.stories = [*(Story() for _ in started[1:]), *(record.stories[-1:] or [Story()])][
+            : len(started)
+        ]
     for story in record.stories:
         story.gpus = last.gpus or story.gpus
     if len(record.stories) == len(started):
         for story, account in zip(record.stories, started, strict=True):
             story.stretch_to(account.start or 0, account.end or time.time())
             story.job_id, story.detail = account.job_id, story.detail or f"Slurm: {account.state}"
-    record.result = _RESULT_BY_STATE.get(last.state, "pending" if last.state == "REQUEUED" else "failed")
+    if last.state != "COMPLETED" or record.result != "failed":  # A batch script can hide its exit code.
+        record.result = _RESULT_BY_STATE.get(last.state, "pending" if last.state == "REQUEUED" else "failed")
     peak = max((one.max_rss_bytes or 0 for one in accounts), default=0) or None
     record.facts |= {"nodes": last.nodes, "host_bytes": peak, "host_limit_bytes": last.memory_bytes}
     record.facts["gpu_type"] = record.facts.get("gpu_type") or last.gpu_type

@@ -33,9 +33,7 @@ def test_a_job_that_never_used_slurmkit_is_found_by_its_id(cluster):
 
     # The controller forgets a job in minutes, and a site may have no accounting. Either is enough.
     shown = accounting.parse_shown(job_id, cluster.slurm("scontrol", "show", "job", job_id))
-    rows = (
-        cluster.slurm("sacct", "-nPD", "--delimiter=\x1f", f"-o{accounting._FIELDS}", "-j", job_id) + "\x1f"
-    )
+    rows = cluster.slurm("sacct", "-nPD", "--delimiter=\x1f", f"-o{accounting._FIELDS}", "-j", job_id)
     for account in (shown, accounting.parse_accounts(rows)[0]):
         assert (account.state, account.time_limit_s, account.memory_bytes) == ("FAILED", 420, 3 * 2**30)
         assert accounting.find_logs(account) == [Path(f"my logs/a|b-{job_id}.out").absolute()]

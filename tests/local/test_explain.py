@@ -95,6 +95,11 @@ def test_an_exit_code_with_no_known_message_shows_the_last_words():
     assert found["evidence"][0] == "0| the licence server said no"
 
 
+def test_slurmkits_own_error_brings_its_hint():
+    run("import slurmkit; raise slurmkit.SlurmkitError('it broke', 'Mend it.')", expect=1)
+    assert diagnose("run")["fix"] == "Mend it."
+
+
 def test_a_hang_names_the_rank_that_differs_and_is_charged_to_the_budget():
     source = """
         import os, time

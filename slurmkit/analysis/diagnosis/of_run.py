@@ -167,6 +167,9 @@ def _crash(outcome: Outcome, told: Finding, scans: list[Scan], from_slurm: list[
     elif named:
         exception, _, place = outcome.detail.partition(" raised ")[2].partition(": ")[0].partition(" at ")
         figures = {key: value for key, value in {"exception": exception, "place": place}.items() if value}
+        hints = [line.partition("|   hint: ")[2] for line in last_words(scans, outcome.rank)]
+        if hint := next(filter(None, hints), None):  # slurmkit's own errors have one, and no traceback.
+            figures["hint"] = hint
         told = replace(told, cause=named, figures=figures)
     else:
         cause = {137: "killed", 138: "unhandled-signal", 140: "unhandled-signal"}.get(

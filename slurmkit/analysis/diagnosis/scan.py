@@ -24,10 +24,11 @@ _LAG_BYTES = 64 << 10
 _LAG_STEPS = 3
 _HELD_CHUNKS = 4
 _MOST_HITS = 40
-_MOST_TRACEBACKS = 1000
+_MOST_TRACEBACKS = 500
 _TAIL_LINES = 40
-_SURVIVED = re.compile(r"\bWARN(ING)?\b|Warning\b|^\[?W\d{3}|[Rr]etrying|[Ww]ill retry")
+_SURVIVED = re.compile(r"(?<!NCCL )\bWARN(ING)?\b|Warning\b|^\[?W\d{3}|[Rr]etrying|[Ww]ill retry")
 _IGNORED_TRACEBACK = re.compile(r"Exception ignored|--- Logging error ---")
+_TORCHRUNS_COPY = re.compile(r" +(traceback : )?Traceback")
 _FROM_SLURM = re.compile(r"(\[[\dT:.-]+\] )?(srun|slurmstepd\S*|error|slurmkit):|$")
 _SRUN_TASKS = re.compile(rb"srun: error: ([\w.-]+): tasks? (\d{1,6})(?:-(\d{1,6}))?")
 _TORCHRUN_RANK = re.compile(
@@ -144,7 +145,7 @@ class _Scanner:
                 elif name in (ECHO, "requeue") or (
                     self.known.classify(line.body) == name and not self._is_code(line, start)
                 ):
-                    self._add(name, start, line, [line], survivable=bool(_SURVIVED.search(line.body)))
+                    self._add(name, start, [line], survivable=bool(_SURVIVED.search(line.body)))
 
     def _before(self, line: Line, start: int) -> str:
         """The same process's previous line."""
@@ -156,7 +157,7 @@ class _Scanner:
 
     def _add_traceback(self, first: Line, start: int) -> None:
         before = self._before(first, start)
-        if _IGNORED_TRACEBACK.search(before) or first.body.startswith(" "):  # torchrun indents its copy.
+        if _IGNORED_TRACEBACK.search(before) or _TORCHRUNS_COPY.match(first.body):
             return
         trace = read_traceback(first, self._text, start)
         last = trace.raised[-1].body if trace.raised else ""
@@ -177,23 +178,21 @@ class _Scanner:
         figures = {
             key: value for key, value in {"place": trace.place, "exception": trace.name}.items() if value
         }
-        survivable = bool(_SURVIVED.search(first.body) or _SURVIVED.search(before))
-        self._add(
-            cause or "python-error", start, first, [*trace.frame, *told] or [first], survivable, figures
-        )
+        survivable = bool(_SURVIVED.search(first.body) or (before.endswith(":") and _SURVIVED.search(before)))
+        evidence = [*trace.frame, *told] or [first]
+        self._add(cause or "python-error", start, evidence, survivable, figures)
 
     def _add(
         self,
         cause: str,
         start: int,
-        line: Line,
         evidence: list[Line],
         survivable: bool,
         figures: dict[str, str] | None = None,
     ) -> None:
         number = self._line_number + self._text.count(b"\n", 0, start)
         source = f"{self.log.path}:{number}" if self.log.whole else str(self.log.path)
-        rank, node = _who(line, evidence[-1].body)
+        rank, node = _who(line := evidence[-1])
         texts = [one.text for one in evidence]
         where = rank, node or self.log.node, line.task
         self.findings.append(
@@ -265,8 +264,8 @@ class _Scanner:
         ]
 
 
-def _who(line: Line, body: str) -> tuple[int | None, str | None]:
-    rank, node = line.rank, line.host
+def _who(line: Line) -> tuple[int | None, str | None]:
+    rank, node, body = line.rank, line.host, line.body
     if found := _NAMED_RANK.search(body):
         rank = int(found[1] or found[2]) if rank is None else rank
         node = node or found[3]

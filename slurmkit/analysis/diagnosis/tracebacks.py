@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from slurmkit.analysis.loglines import LONGEST_LINE, Line, parse_line
 
-_REACH_BYTES = 256 << 10
-_MESSAGE_LINES = 6
+_REACH_BYTES = 128 << 10
+_MESSAGE_LINES = 5
+_NEXT_LINE = re.compile(rb"[\r\n]([^\r\n]+)")
 _FRAME = re.compile(r'\s+File "(?P<file>.+)", line (?P<line>\d+)')
 _EXCEPTION = re.compile(r"(?:[\w<>]+\.)*(?P<name>_?[A-Z]\w*|error|timeout|gaierror)(?::|$)")
 _SURELY_EXCEPTION = re.compile(r"Error|Exception|Interrupt|Iteration|Exit|Failed|NotFound")
@@ -26,9 +27,20 @@ class Traceback:
 
 def _lines_of(speaker: Line, text: bytes, start: int) -> Iterator[Line]:
     label = str(next((part for part in speaker.speaker if part is not None), "")).encode()
-    for raw in text[start : start + _REACH_BYTES].splitlines()[1:]:
-        if label in raw[:80] and (line := parse_line(raw[:LONGEST_LINE])).speaker == speaker.speaker:
+    for found in _NEXT_LINE.finditer(text, start, start + _REACH_BYTES):
+        if (
+            label in (raw := found[1])[:80]
+            and (line := parse_line(raw[:LONGEST_LINE])).speaker == speaker.speaker
+        ):
             yield line
+
+
+def _speaker(first: Line, text: bytes, start: int) -> Line:
+    """A progress bar that left its line unfinished hides the label, and then the first frame has it."""
+    if first.body.startswith("Traceback"):
+        return first
+    lines = (parse_line(found[1]) for found in _NEXT_LINE.finditer(text, start, start + 2 * LONGEST_LINE))
+    return next((line for line in lines if _FRAME.match(line.body)), first)
 
 
 def read_traceback(first: Line, text: bytes, start: int) -> Traceback:
@@ -38,7 +50,9 @@ def read_traceback(first: Line, text: bytes, start: int) -> Traceback:
     frame: list[Line] = []
     place = name = None
     in_frames, own, wants_source, strays = True, False, False, 0
-    for line in _lines_of(first, text, start):
+    for line in _lines_of(_speaker(first, text, start), text, start):
+        if not line.body:
+            continue
         if line.body.startswith(_CHAINED):
             in_frames, message = True, []
         elif not in_frames:

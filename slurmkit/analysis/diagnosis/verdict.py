@@ -169,7 +169,9 @@ def state(finding: Finding | None, facts: Mapping[str, Any]) -> Diagnosis:
     figures |= figures_in(cause, finding.evidence)
     rank = None if figures["rank"] is None else int(figures["rank"])
     fix = printable(redact_text(write_fix(cause, figures)))
-    return Diagnosis(finding.cause, cause.summary, rank, figures["node"], evidence, finding.source, fix)
+    return Diagnosis(
+        finding.cause, cause.summary, rank, figures["node"], evidence, finding.source or None, fix
+    )
 
 
 def facts_of(account: Account | None) -> dict[str, Any]:

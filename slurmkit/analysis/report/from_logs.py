@@ -20,11 +20,12 @@ def read_logs(name: str, logs: Sequence[LogFile], profiles: Sequence[Profile]) -
     profile = choose_profile(logs, profiles)
     readings = [read_marks(log, profile) for log in logs]
     facts = _facts(readings)
-    stories = [
-        _tell(marks, bool(profile and profile.progress_bar))
-        for group in _side_by_side(readings)
-        for marks in _attempts(_merged(group))
-    ]
+    stories: list[Story] = []
+    for group in _side_by_side(readings):
+        stories += [
+            _tell(marks, bool(profile and profile.progress_bar)) for marks in _attempts(_merged(group))
+        ]
+        stories[-1].logs = [reading.log for reading in group]
     for story in stories:
         story.gpus = facts.get("gpus")
     last = stories[-1] if stories else Story()
@@ -144,7 +145,9 @@ def _walk(story: Story, marks: Sequence[Mark], ready_at: float | None) -> None:
             each_s = mark.value
             if each_s is None and mark.t and since:
                 each_s = max(0, mark.t - since - saving_s) / size
-            step, since, saving_s, saving_at, stepped = step + size, mark.t, 0, None, True
+            step, since, saving_s, stepped = step + size, mark.t, 0, True
+            if saving_at and mark.t and mark.t > saving_at + _SAME_MOMENT_S:
+                saving_at = None  # It runs in the background, so its stall is unknown.
             if each_s is not None:
                 story.steps.add(step, size, each_s, mark.t)
         elif mark.kind == "loss" and mark.value is not None and (stepped or mark.step):
@@ -152,13 +155,12 @@ def _walk(story: Story, marks: Sequence[Mark], ready_at: float | None) -> None:
         elif mark.kind == "saving":
             saving_at = saving_at or mark.t
         elif mark.kind == "saved" and mark.t and (mark.value is not None or saving_at):
-            # A save that ends after further steps ran in the background, and its stall is unknown.
             seconds = mark.t - (saving_at or 0) if mark.value is None else mark.value
-            if not (story.spans and story.spans[-1].kind == "checkpoint" and saving_s):  # One for each rank.
+            if seconds > 0 and not saving_s:  # Other ranks repeat it.
                 story.spans.append(Span("checkpoint", mark.t - seconds, seconds))
                 saving_s += seconds
             saving_at = None
-        elif mark.kind == "restore_s" and mark.t and mark.value and not story.spans:
+        elif mark.kind == "restore_s" and mark.t and mark.value and mark.value > 0 and not story.spans:
             story.spans.append(Span("restore", mark.t - mark.value, mark.value))
         elif mark.kind == "ended":
             story.ending, story.detail = "cut-off", f"Slurm ended it: {mark.note}"

@@ -36,6 +36,7 @@ class Mark(NamedTuple):
 
 @dataclass
 class Reading:
+    log: LogFile
     marks: list[Mark] = field(default_factory=list)
     figures: defaultdict[str, "array[float]"] = field(default_factory=lambda: defaultdict(lambda: array("d")))
     gpu_type: str | None = None
@@ -80,7 +81,7 @@ def _times(text: bytes, backwards: bool) -> Iterator[float]:
 
 
 class _Reader:
-    def __init__(self, profile: Profile | None) -> None:
+    def __init__(self, log: LogFile, profile: Profile | None) -> None:
         marks = {**(profile.marks if profile else {}), "ended": _SLURM_ENDS_IT}
         sources = [*marks.items(), *(("", pattern) for pattern in (profile.figures if profile else ()))]
         self.patterns = [(kind, compile_pattern(source)) for kind, source in sources]
@@ -88,7 +89,7 @@ class _Reader:
         # A pattern's ^ means after the launcher's prefixes, which the first, rough pass does not remove.
         rough = (re.sub(r"\(\?P<\w+>", "(?:", source).removeprefix("^") for _, source in sources)
         self.wanted = compile_pattern(any_of(list(rough)))
-        self.reading = Reading()
+        self.reading = Reading(log)
         self.speaker: Any = None
         self.bars: defaultdict[str, float] = defaultdict(float)  # How long the bar with each total ran.
 
@@ -162,7 +163,7 @@ def _each_s(values: dict[str, float]) -> float | None:
 
 
 def read_marks(log: LogFile, profile: Profile | None) -> Reading:
-    reader = _Reader(profile)
+    reader = _Reader(log, profile)
     for chunk in log.chunks():
         reader.feed(chunk)
     reading = reader.reading

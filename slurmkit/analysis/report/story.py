@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from slurmkit.core.logfile import LogFile
+
 
 class Stride(NamedTuple):
     """Steps in a row, of which only the mean time is known."""
@@ -62,6 +64,7 @@ class Story:
     resumed_from: int | None = None
     lost_after: int | None = None  # If it failed, and its checkpoints are known: the last step in one.
     last_step: int | None = None
+    logs: list[LogFile] = field(default_factory=list)  # The plain logs that end with it.
     steps: Steps = field(default_factory=Steps)
     losses: dict[int, float] = field(default_factory=dict)
     spans: list[Span] = field(default_factory=list)  # All that is not a step.
