@@ -38,10 +38,15 @@ def check_by_job(job: Job, arguments: Sequence[str], folder: Path) -> dict[str, 
     script = _script(job, request, arguments, result)
     env = environ.for_sbatch(name for name, _ in request)
     output = f"--output={str(log).replace('%', '%%')}"
-    with sending.held_job(script, [output], env, release=False) as job_id:
-        slurm.call("scontrol", "release", job_id)
-        say(f"waiting for job {job_id}. Ctrl-C cancels it")
-        state = _follow(job_id, log)
+    try:
+        with sending.held_job(script, [output], env, release=False) as job_id:
+            slurm.call("scontrol", "release", job_id)
+            say(f"waiting for job {job_id}. Ctrl-C cancels it")
+            state = _follow(job_id, log)
+    except KeyboardInterrupt:
+        for path in (log, result):
+            path.unlink(missing_ok=True)
+        raise
     deadline = time.monotonic() + _STORAGE_LAG_S * (state in ("COMPLETED", "FAILED"))
     while (certificate := read_json(result)) is None and time.monotonic() < deadline:
         time.sleep(0.5)

@@ -14,6 +14,7 @@ from slurmkit.compute.allocation import Allocation
 from slurmkit.compute.check.order import Order, Reporter
 from slurmkit.compute.check.steps import part_of
 from slurmkit.compute.interruptions import Interruptions
+from slurmkit.compute.launch import Plan
 from slurmkit.core import hub
 from slurmkit.core.files import from_fields
 from slurmkit.core.history import End, Fault
@@ -30,7 +31,7 @@ def main(order: Order) -> None:
             os.dup2(log.fileno(), stream)
     allocation = Allocation.current()
     run.create(workload.default_name, workload)
-    plan = attempt.Plan(
+    plan = Plan(
         run=run,
         folder=run.new_attempt(),
         workload=workload,
