@@ -60,6 +60,11 @@ def workload_options(command: Callable[..., Any]) -> Callable[..., Any]:
             help="Check the nodes quickly before each attempt, and move off a bad one.",
         ),
         click.option(
+            "--standby/--no-standby",
+            default=None,
+            help="Keep spare ranks that have done their imports, to restart faster.",
+        ),
+        click.option(
             "--freeze/--no-freeze",
             default=None,
             help="Run a copy of the code, which later edits cannot change.  [default: on for submit]",

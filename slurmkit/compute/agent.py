@@ -107,6 +107,8 @@ class Agent:
             self.report("signal", number=order["number"])
         elif self.ranks is None:
             pass
+        elif kind == "go":
+            self.ranks.folder.go.touch()
         elif kind == "pause":
             self.ranks.folder.pause.touch()
         elif kind == "terminate":

@@ -89,6 +89,15 @@ class Allocation:
         except SlurmError:
             return None
 
+    def grace_s(self, partition: str) -> int | None:
+        """The partition's grace time, or None if it is not preempted or Slurm does not say."""
+        try:
+            record = slurm.call("scontrol", "show", "partition", partition)
+        except SlurmError:
+            return None
+        grace = slurm.field(record, "GraceTime")
+        return int(grace) if grace.isdigit() and slurm.field(record, "PreemptMode") != "OFF" else None
+
     def warning_lead_s(self) -> int | None:
         """The N of `--signal=B:USR1@N`. Slurm shows it nowhere, so it is read from what was submitted."""
         try:

@@ -1,55 +1,37 @@
 """One attempt: start the agents, then listen until every one of them has left."""
 
 import contextlib
-import os
 import queue
-import sys
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from typing import Any
 
-from slurmkit.analysis import stacks
 from slurmkit.analysis.usage import Usage
-from slurmkit.compute import node, provenance
-from slurmkit.compute.allocation import Step, step_environment
+from slurmkit.compute import node
 from slurmkit.compute.channel import Message
-from slurmkit.compute.fleet import Fleet
 from slurmkit.compute.interruptions import Interruptions
-from slurmkit.compute.launchers import Layout, hostfile_text
+from slurmkit.compute.launch import Launch, Plan, Standby
+from slurmkit.compute.stalls import StackDump
 from slurmkit.compute.tally import Tally
 from slurmkit.compute.watchdog import Stall, Watchdog
 from slurmkit.core import requests, slurm
 from slurmkit.core.errors import say
 from slurmkit.core.events import EventLog
-from slurmkit.core.files import read_json, write_json
+from slurmkit.core.files import write_json
 from slurmkit.core.history import End, Fault, Outcome, Progress
 from slurmkit.core.link import Stage
-from slurmkit.core.rundir import AttemptDir, RunDir
-from slurmkit.core.units import format_duration
-from slurmkit.core.workload import SMOKE_STEPS, Workload
+from slurmkit.core.workload import SMOKE_STEPS
 
 NODE_SILENCE_S = 20
 _LAST_WORDS_S = 1  # For the other ranks' errors, and the failing rank's own exit.
 _EXIT_AFTER_PAUSE_S = 5  # For trackers to flush.
-_STACKS_S = 10
-
-
-@dataclass(frozen=True)
-class Plan:
-    run: RunDir
-    folder: AttemptDir
-    workload: Workload
-    env: Mapping[str, str]
-    for_ranks: Mapping[str, Any]
-    resumes: Callable[[Progress], bool]
-
-
-@dataclass
-class _StackDump:
-    waiting_for: set[str]
-    deadline: float
-    stall: Stall | None  # None when a person asked.
+_WARNINGS = {
+    "signal": "got the warning signal",
+    "time-limit": "the time limit is near",
+    "preempted": "Slurm is ending this allocation",
+    "terminated": "told to terminate",
+    "stop": "asked to stop",
+}
 
 
 class Attempt:
@@ -60,17 +42,21 @@ class Attempt:
         self.began = time.monotonic()
         self.tally = Tally(self.allocation.nodes if self.allocation else [node.name()])
         self.watchdog = Watchdog(plan.workload.hang_timeout_s, self.began)
-        self.dumps: dict[str, _StackDump] = {}
+        self.dumps: dict[str, StackDump] = {}
         self.saving_nodes: set[str] = set()
         self.ordered: set[str] = set()
         self.usage = Usage()
+        self.standby: Standby | None = None  # For the next attempt; the caller has to use or end it.
 
-    def run(self) -> tuple[Outcome, Progress]:
+    def run(self, standby: Standby | None = None) -> tuple[Outcome, Progress]:
         self.events.write("start", job_id=slurm.own_job_id(), nodes=self.tally.nodes)
-        steps = self.allocation.steps() if self.allocation else [Step(self.tally.nodes, [])]
-        self.fleet = Fleet(steps, step_environment(self.plan.env), self.interruptions.inbox)
+        inbox = self.interruptions.inbox
+        self.launch = (standby and standby.call(inbox)) or Launch(self.plan, self.allocation, inbox)
+        self.fleet = self.launch.fleet
         try:
-            self.context = {"versions": provenance.versions(), "git": provenance.git_state()}
+            if self.launch.layout:
+                self.fleet.order("go")
+                self._begin()
             self._listen()
         finally:
             self.fleet.close(patience_s=1 if self.tally.lost or not self.tally.launched else 20)
@@ -108,8 +94,10 @@ class Attempt:
             return  # From the attempt before.
         self.tally.add(message, message["at"])
         self.usage.add(message)
-        if kind == "hello" and len(self.tally.hellos) == len(self.tally.nodes):
-            self._launch()
+        if kind == "hello":
+            self.launch.greet(message)
+            if self.launch.layout:
+                self._begin()
         elif kind == "signal":
             self.interruptions.on_agent_signal(message["number"])
         elif kind == "beat" and self.tally.launched:
@@ -120,38 +108,10 @@ class Attempt:
         elif kind == "stacks" and message["name"] in self.dumps:
             self.dumps[message["name"]].waiting_for.discard(message["node"])
 
-    def _launch(self) -> None:
-        workload, hellos = self.plan.workload, self.tally.hellos
-        slots = {name: workload.procs_per_node or hellos[name]["gpus"] or 1 for name in self.tally.nodes}
-        head = hellos[self.tally.nodes[0]]
-        address = "127.0.0.1"
-        if self.allocation and len(slots) > 1:
-            address = self.allocation.address_of_head() or head["host"]
-        layout = Layout(slots, address, head["port"])
-        self.fleet.order(
-            "start",
-            attempt=str(self.plan.folder.path),
-            workload=asdict(workload),
-            layout=asdict(layout),
-            versions=self.context["versions"],
-            merge_streams=_one_destination(),
-            for_ranks=self.plan.for_ranks,
-        )
+    def _begin(self) -> None:
         self.tally.launched = True
-        self.watchdog = Watchdog(workload.hang_timeout_s, time.monotonic())
-        nodes = {
-            name: {
-                "ranks": slots[name],
-                **{key: hellos[name][key] for key in ("gpus", "gpu_ids", "gpu_name")},
-            }
-            for name in slots
-        }
-        network = provenance.network_settings(self.plan.env)
-        self.events.write("launch", launcher=workload.launcher, nodes=nodes, network=network, **self.context)
-        with contextlib.suppress(OSError):
-            self.plan.folder.hostfile.write_text(hostfile_text(slots))
-        where = stacks.name_nodes(slots)
-        say(f"attempt {self.plan.folder.number}: {stacks.name_ranks(range(layout.world_size))} on {where}")
+        self.watchdog = Watchdog(self.plan.workload.hang_timeout_s, time.monotonic())
+        self.launch.record()
 
     def _make_round(self) -> None:
         """What is done once a second, however many nodes report."""
@@ -166,9 +126,10 @@ class Attempt:
         watching = self.tally.launched and "halt" not in self.ordered and not self.dumps
         if watching and (stall := self.watchdog.check()):
             self._ask_for_stacks(f"stall-{round(time.time())}", stall)
-        for name, dump in list(self.dumps.items()):
-            if not dump.waiting_for or time.monotonic() > dump.deadline:
-                self._read_stacks(name, self.dumps.pop(name).stall)
+        for name in [name for name, dump in self.dumps.items() if dump.ready]:
+            self.tally.hang = self.dumps.pop(name).conclude() or self.tally.hang
+        if (progress := self.tally.progress).save_s:
+            self.interruptions.check_time_to_save(progress.save_s + (progress.step_time_s or 0))
         if usage := self.usage.news(time.monotonic()):
             self.events.write("usage", **usage)
         with contextlib.suppress(OSError):
@@ -181,14 +142,18 @@ class Attempt:
         tally, interruptions = self.tally, self.interruptions
         if self._overran_smoke_test():
             self._order_once("halt", grace_s=0)
-        if tally.progress.step > tally.progress.first_step:
-            self._order_once("share-cache")
+        if tally.progress.step > tally.progress.first_step and self._order_once("share-cache"):
+            self._start_standby()  # Only now, so that it does not slow this attempt's start.
         if interruptions.warning and not tally.completed:
             self._heed_warning(interruptions.warning)
         if tally.paused or tally.completed:
             self._order_once("halt", grace_s=_EXIT_AFTER_PAUSE_S)
         elif tally.failed and not (tally.cut_off and not tally.lost and interruptions.ending):
-            self._order_once("halt", grace_s=_LAST_WORDS_S)
+            self._order_once("halt", grace_s=0 if tally.rank_was_killed else _LAST_WORDS_S)
+
+    def _start_standby(self) -> None:
+        if self.plan.workload.standby:
+            self.standby = Standby(replace(self.plan, folder=self.plan.folder.successor), self.allocation)
 
     def _heed_warning(self, warning: str) -> None:
         tally, interruptions = self.tally, self.interruptions
@@ -217,50 +182,8 @@ class Attempt:
         return True
 
     def _ask_for_stacks(self, name: str, stall: Stall | None) -> None:
-        self.dumps[name] = _StackDump(self.tally.waited_for(), time.monotonic() + _STACKS_S, stall)
+        self.dumps[name] = StackDump(self.plan.folder, name, self.tally.nodes, stall)
         self.fleet.order("stacks", name=name)
-
-    def _read_stacks(self, name: str, stall: Stall | None) -> None:
-        folder = self.plan.folder.stacks(name)
-        groups = stacks.group({node: read_json(folder / f"{node}.json") or {} for node in self.tally.nodes})
-        with contextlib.suppress(OSError):
-            folder.mkdir(parents=True, exist_ok=True)
-            (folder / ".summary").write_text(stacks.render(groups) + "\n")
-            (folder / ".summary").replace(folder / "summary.txt")
-        if stall is None:
-            return
-        odd = stacks.odd_one(groups)
-        culprits = odd.nodes_by_rank if odd else {}
-        detail = f"no progress for {format_duration(stall.quiet_s)}"
-        detail += f"; the odd one out is {stacks.headline(odd)}" if odd else "; no rank stands out"
-        self.events.write(
-            "stall", quiet_s=stall.quiet_s, fatal=stall.fatal, ranks=sorted(culprits), stacks=name
-        )
-        advice = "If this is slow work, wrap it in loop.phase() or raise --hang-timeout."
-        if not stall.fatal:
-            advice = "Nothing is killed at this stage unless --hang-timeout is given."
-        say(f"{'hang' if stall.fatal else 'warning'}: {detail}. {advice}\n{stacks.render(groups)}")
-        if stall.fatal:
-            nodes = sorted(set(culprits.values()))
-            self.tally.hang = Outcome(
-                End.HUNG, f"hung: {detail}", rank=min(culprits, default=None), nodes=nodes
-            )
 
     def _now(self) -> Progress:
         return replace(self.tally.progress, runtime_s=round(time.monotonic() - self.began, 3))
-
-
-_WARNINGS = {
-    "signal": "got the warning signal",
-    "time-limit": "the time limit is near",
-    "preempted": "Slurm is ending this allocation",
-    "terminated": "told to terminate",
-    "stop": "asked to stop",
-}
-
-
-def _one_destination() -> bool:
-    try:
-        return os.path.sameopenfile(sys.stdout.fileno(), sys.stderr.fileno())
-    except (OSError, ValueError):
-        return True

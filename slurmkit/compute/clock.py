@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+from slurmkit.core.units import format_duration
+
 _INSTANT_S = 40  # Slurm looks for due warnings every 30 s.
 _OWN_LEAD_S = 60
 _REQUEUE_MARGIN_S = 5
@@ -36,3 +38,20 @@ class Clock:
         """A save under way may go on past the end, until Slurm is about to kill it."""
         last_chance = min(self.terminated_at, self.end) + _KILL_WAIT_S
         return last_chance if saving or self.terminated_at < math.inf else self.end - _REQUEUE_MARGIN_S
+
+
+def short_notice(needed_s: float, lead_s: int | None, grace_s: int | None) -> list[str]:
+    """Where a step and a save of `needed_s` together do not fit."""
+    needs = f"a step and a save take {format_duration(needed_s)}"
+    problems = []
+    if needed_s > (lead_s := lead_s or _OWN_LEAD_S):
+        problems.append(
+            f"{needs}, but the warning comes only {lead_s} s before the time limit. "
+            f"Ask for more, such as --signal=B:USR1@{math.ceil(needed_s / 30) * 60}"
+        )
+    if grace_s is not None and needed_s > grace_s + _KILL_WAIT_S:
+        problems.append(
+            f"{needs}, but preemption leaves only {grace_s + _KILL_WAIT_S} s here. "
+            "It would cost the work since the last periodic save, so keep save_every short"
+        )
+    return problems

@@ -21,7 +21,7 @@ _TASK_DIED = re.compile(rb"(?m)^srun: error: ([\w.-]+): task \d+: ")
 
 class Fleet:
     def __init__(self, steps: list[Step], env: Mapping[str, str], inbox: SimpleQueue[Message]) -> None:
-        self._inbox = inbox
+        self.inbox = inbox
         self._processes = []
         self._readers = []
         agent = [*PYTHON, "-m", "slurmkit.compute.agent", steps[0].nodes[0]]
@@ -67,7 +67,7 @@ class Fleet:
                 if b"\r" in unread:  # A progress bar on a terminal.
                     text, unread = text + unread, b""
                 for report in reports:
-                    self._inbox.put({**report, "at": time.monotonic()})
+                    self.inbox.put({**report, "at": time.monotonic()})
                 write_all(2, text)
                 self._note_ended(
                     [node for node in map(bytes.decode, _TASK_DIED.findall(text)) if node in nodes]
@@ -77,4 +77,4 @@ class Fleet:
 
     def _note_ended(self, nodes: list[str]) -> None:
         for node in nodes:
-            self._inbox.put({"kind": "agent-ended", "node": node, "t": time.time(), "at": time.monotonic()})
+            self.inbox.put({"kind": "agent-ended", "node": node, "t": time.time(), "at": time.monotonic()})

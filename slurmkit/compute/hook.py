@@ -19,7 +19,8 @@ from slurmkit.core.link import Link, Stage, attach, link_dir
 RANK_PID_VARIABLE = "SLURMKIT_RANK_PID"
 
 
-def start() -> None:
+def start() -> bool:
+    """Returns whether this process is a standby rank."""
     frozen_imports.install()
     is_rank = os.environ.get("RANK", "").isdigit() and (
         os.environ.get(RANK_PID_VARIABLE, str(os.getpid())) == str(os.getpid())  # Equal after an exec.
@@ -31,6 +32,7 @@ def start() -> None:
     else:
         shield.shield_worker()
     after_import("huggingface_hub", _watch_hub)
+    return is_rank and (folder := link_dir()) is not None and folder.read_launch()["hold"]
 
 
 def _watch_hub(_module: object) -> None:

@@ -8,7 +8,7 @@ from queue import SimpleQueue
 
 from slurmkit.compute.allocation import Allocation
 from slurmkit.compute.channel import Message
-from slurmkit.compute.clock import Clock
+from slurmkit.compute.clock import Clock, short_notice
 from slurmkit.core.errors import say
 from slurmkit.core.slurm import QueuedJob
 from slurmkit.core.units import format_duration
@@ -29,6 +29,7 @@ class Interruptions:
         self._looking = threading.Lock()
         self._looked_at = -math.inf
         self._limit_s = math.inf
+        self._checked_up_to_s = 2.0
         for number in _SIGNALS:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Respect nohup.
                 signal.signal(
@@ -104,6 +105,18 @@ class Interruptions:
                 self.warn("time-limit")
         elif self.allocation and self.job is None and time.time() - self._looked_at > 30:
             self._look_soon()
+
+    def check_time_to_save(self, needed_s: float) -> None:
+        """Say so if a step and a save take longer than the notice that this job gets."""
+
+        def check(allocation: Allocation) -> None:
+            grace_s = allocation.grace_s(self.job.partition) if self.job else None
+            for problem in short_notice(needed_s, allocation.warning_lead_s(), grace_s):
+                say(f"warning: {problem}")
+
+        if self.allocation and needed_s > self._checked_up_to_s:
+            self._checked_up_to_s = 2 * needed_s
+            threading.Thread(target=check, args=(self.allocation,), daemon=True).start()
 
     def clear(self) -> None:
         self.warning, self.instant = None, False

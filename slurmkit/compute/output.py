@@ -66,11 +66,9 @@ class OutputPump:
         self._thread.join(timeout=10)
 
     def _pump(self) -> None:
-        with contextlib.suppress(OSError):
-            self._log = os.open(self._node_log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         while True:
             closing = self._closing
-            ready = self._selector.select(0 if closing else 0.2)
+            ready = self._selector.select(0 if closing else 0.1)
             for key, _ in ready:
                 self._take(key.data, os.read(key.fd, 1 << 16))
             last_round = closing and not ready
@@ -98,4 +96,7 @@ class OutputPump:
         if source.target not in self._terminals:
             with self._stderr_lock if source.target == 2 else contextlib.nullcontext():
                 write_all(source.target, lines)
+        if self._log < 0:  # A standby's attempt has no folder yet.
+            with contextlib.suppress(OSError):
+                self._log = os.open(self._node_log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         write_all(self._log, source.label + lines[:-1].replace(b"\n", b"\n" + source.label) + b"\n")

@@ -12,6 +12,7 @@ from slurmkit.compute.allocation import Allocation
 from slurmkit.compute.check.quick import refuse_bad_nodes
 from slurmkit.compute.epitaph import explain_failure
 from slurmkit.compute.interruptions import Interruptions
+from slurmkit.compute.launch import Plan, Standby
 from slurmkit.compute.policy import JobState, Situation
 from slurmkit.compute.requeue import requeue
 from slurmkit.core import catalog, freezing, history, hub, owners
@@ -104,6 +105,7 @@ class _Supervisor:
         self.run_dir, self.workload, self.interruptions = run, workload, interruptions
         self.allocation = interruptions.allocation
         self.history = history.read_history(run)
+        self.standby: Standby | None = None
         source = workload.source()
         self.mentions_loop = "slurmkit" in source and bool(re.search(r"\bLoop\b|Callback\b", source))
         self.env = {**os.environ, **hub.job_environment(os.environ, in_slurm=self.allocation is not None)}
@@ -116,6 +118,8 @@ class _Supervisor:
         while True:
             self._attempt()
             decision = self._decide()
+            if self.standby and decision.action != Action.RESTART:
+                self.standby.dismiss()
             if decision.action != Action.RESTART:
                 return self._requeue(decision) if decision.action == Action.REQUEUE else decision
             say(f"restarting{' inside this allocation' if self.allocation else ''}{_because(decision)}")
@@ -154,7 +158,7 @@ class _Supervisor:
         failures = sum(
             one.outcome is None or one.outcome.end not in (End.PAUSED, End.FINISHED) for one in earlier
         )
-        plan = attempt.Plan(
+        plan = Plan(
             run=self.run_dir,
             folder=self.run_dir.new_attempt(),
             workload=self.workload,
@@ -164,11 +168,20 @@ class _Supervisor:
         )
         try:
             refusal = refuse_bad_nodes(plan.folder, self.interruptions) if self.workload.check_nodes else None
-            outcome, progress = refusal or attempt.Attempt(plan, self.interruptions).run()
+            if refusal and self.standby:  # It was meant for this attempt's folder.
+                self.standby.dismiss()
+                self.standby = None
+            outcome, progress = refusal or self._launch(plan)
         except SlurmError as error:
             outcome, progress = Outcome(End.NOT_LAUNCHED, error.message), Progress()
         self.history.append(Attempt(None, progress))
         self._end(outcome)
+
+    def _launch(self, plan: Plan) -> tuple[Outcome, Progress]:
+        standby, self.standby = self.standby, None
+        ended = (this := attempt.Attempt(plan, self.interruptions)).run(standby)
+        self.standby = this.standby
+        return ended
 
     def _end(self, outcome: Outcome) -> None:
         self.history[-1] = replace(self.history[-1], outcome=outcome)

@@ -1,5 +1,6 @@
 """Adds up the agents' reports into an attempt's progress and outcome. Pure."""
 
+import math
 import signal
 from collections.abc import Iterable
 from dataclasses import replace
@@ -16,7 +17,6 @@ class Tally:
     def __init__(self, nodes: Iterable[str]) -> None:
         self.nodes = list(nodes)
         self.progress = Progress()
-        self.hellos: dict[str, Message] = {}
         self.launched = False
         self.paused = False  # The ranks have committed and are leaving.
         self.forwarded = False  # A script with its own checkpoint code has been handed the warning.
@@ -24,6 +24,7 @@ class Tally:
         self.hang: Outcome | None = None
         self.lost: set[str] = set()
         self._heard_at: dict[str, float] = {}
+        self._first_heard_at = math.inf
         self._completed: set[str] = set()
         self._gone: set[str] = set()
         self._failures: dict[tuple[str, int | None], Failure] = {}
@@ -34,9 +35,8 @@ class Tally:
         kind, node = message["kind"], message["node"]
         if kind != "agent-ended":
             self._heard_at[node] = now
-        if kind == "hello":
-            self.hellos[node] = message
-        elif kind in ("beat", "done"):
+            self._first_heard_at = min(self._first_heard_at, now)
+        if kind in ("beat", "done"):
             self.progress = replace(self.progress, step=max(self.progress.step, message["step"]))
         elif kind == "progress":
             known = {name: message[name] for name in message if name in Progress.__dataclass_fields__}
@@ -70,9 +70,11 @@ class Tally:
         """Silence counts only while another node is heard, since a stall on this side silences all."""
         if not self._heard_at:
             return
-        latest, first = max(self._heard_at.values()), min(hello["at"] for hello in self.hellos.values())
+        latest = max(self._heard_at.values())
         for node in self.nodes:
-            heard = self._heard_at.get(node, first + _LAUNCH_PATIENCE_S)
+            heard = self._heard_at.get(
+                node, self._first_heard_at + (0 if self.launched else _LAUNCH_PATIENCE_S)
+            )
             if node not in self._gone and latest - heard > silence_s:
                 self.lost.add(node)
 
@@ -86,6 +88,11 @@ class Tally:
     @property
     def failed(self) -> bool:
         return bool(self._failures or self.lost or self.hang)
+
+    @property
+    def rank_was_killed(self) -> bool:
+        """Then the cause is known, and the others have nothing to add."""
+        return any(failure.code == -signal.SIGKILL for failure in self._failures.values())
 
     def outcome(self) -> Outcome:
         if self.lost and not self.completed:

@@ -70,6 +70,7 @@ class Job:
     max_restarts: int | None = _key(values.count(0))
     forward_signal: str | None = _key(lambda value, source: parse_signal(str(value), source))
     check_nodes: bool | None = _key(values.switch)
+    standby: bool | None = _key(values.switch)
     freeze: bool | None = _key(values.switch)
     run_dir: StrPath | None = _key(values.path)
 

@@ -42,6 +42,7 @@ class LinkDir:
         self.launch = path / "launch.json"
         self.messages = path / "messages"
         self.lifeline = path / "lifeline"  # A pipe that reaches its end when the agent dies.
+        self.go = path / "go"  # Exists once standby ranks should run their script.
         self.pause = path / "pause"  # Exists once the ranks should save and leave.
         self.ending = path / "ending"  # Exists once ranks with nothing to save should die of TERM.
 

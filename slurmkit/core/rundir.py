@@ -24,6 +24,10 @@ class AttemptDir:
         return int(self.path.name)
 
     @property
+    def successor(self) -> "AttemptDir":
+        return AttemptDir(self.path.with_name(f"{self.number + 1:03}"))
+
+    @property
     def events(self) -> Path:
         """Written by the supervisor."""
         return self.path / "events.jsonl"

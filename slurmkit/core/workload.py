@@ -26,6 +26,7 @@ class Workload:
     max_restarts: int | None = None
     forward_signal: str | None = None
     check_nodes: bool = False  # Before each attempt.
+    standby: bool = False  # Keep the next attempt's ranks ready.
     freeze: bool = False  # Run the copy of the code that is in the run directory.
     smoke: bool = False  # Fail on passing SMOKE_STEPS.
 
@@ -35,6 +36,8 @@ class Workload:
 
     def check(self) -> None:
         """Refuse what cannot start, before anything is created for it."""
+        if self.standby and self.launcher == "exec":
+            raise UsageError("--standby cannot hold back an arbitrary command", "Use another --launcher.")
         first = self.command[0] if self.command else "-m"
         if first == "-m":
             if len(self.command) < 2:

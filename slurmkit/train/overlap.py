@@ -23,10 +23,9 @@ class Overlap:
         self._optimizer: Any = optimizer if hooked else None
         self._module = module
         self._versions: list[tuple[torch.Tensor, int]] = []
-        self._copies: list[tuple[torch.device, Any]] = []
         self._hook: Any = None
         self._disturbed = False
-        self._comparing = threading.Lock()
+        self._released = threading.Event()
 
     def resting(self) -> dict[int, torch.Tensor]:
         """By address: the moments, and master weights that are not the model's own."""
@@ -39,27 +38,22 @@ class Overlap:
         by_address = {_address(value): value for value in tensors if isinstance(value, torch.Tensor)}
         return {address: value for address, value in by_address.items() if address not in (live or ())}
 
-    def hold_next_step(self, device: torch.device, copied: Any, tensors: list[torch.Tensor]) -> None:
-        self._versions += [(value, value._version) for value in tensors]
-        self._copies.append((device, copied))
-        self._hook = self._hook or self._optimizer.register_step_pre_hook(
-            torch.compiler.disable(self._before_step)
-        )
+    def hold_next_step(self, tensors: list[torch.Tensor]) -> None:
+        """Keep the optimizer from stepping until `release`."""
+        self._versions = [(value, value._version) for value in tensors]
+        self._released.clear()
+        self._hook = self._hook or self._optimizer.register_step_pre_hook(torch.compiler.disable(self._wait))
 
-    def _before_step(self, *_: object) -> None:
-        self._compare_versions()
-        while self._copies:
-            device, copied = self._copies.pop()
-            torch.cuda.current_stream(device).wait_event(copied)  # The GPU waits, and Python goes on.
+    def _wait(self, *_: object) -> None:
+        self._released.wait()
 
-    def _compare_versions(self) -> None:
-        with self._comparing:
-            self._disturbed |= any(value._version != version for value, version in self._versions)
-            self._versions = []
+    def release(self) -> None:
+        self._disturbed = any(value._version != version for value, version in self._versions)
+        self._versions = []
+        self._released.set()
 
     def check_undisturbed(self) -> None:
-        """Call this once the copy has ended. After one failure, nothing overlaps any more."""
-        self._compare_versions()
+        """After one failure, nothing overlaps any more."""
         if self._disturbed:
             self._optimizer, self._disturbed = None, False
             raise Disturbed("the script changed the optimizer's state while it was being copied")

@@ -55,6 +55,7 @@ class Saver:
                 f"warning: rank {self.peers.rank} has no room in host memory for a copy of its state, so "
                 "training waits while it saves. Raise --mem to save in the background"
             )
+        snapshot.start_copying()
         gpu = current_gpu()
         future: Future[None] = Future()
 

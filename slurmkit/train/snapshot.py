@@ -5,8 +5,9 @@ Writing it out is then hashing and `pwrite` on large blocks, none of which holds
 
 import contextlib
 import ctypes
+import itertools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -21,6 +22,9 @@ from slurmkit.train.host_memory import Block, BlockPool
 from slurmkit.train.image import lay_out
 from slurmkit.train.overlap import Overlap
 
+# A GPU copies in the order of request. With everything queued at once, one `.item()` in the forward pass
+# would wait for the whole state.
+_BLOCKS_IN_A_BURST = 8
 being_taken: ContextVar["Snapshot | None"] = ContextVar("snapshot", default=None)
 
 
@@ -40,14 +44,18 @@ class _File:
             done += length
 
 
+_OnGpu = tuple[_File, int, torch.UntypedStorage]
+
+
 class Snapshot:
     def __init__(self, pool: BlockPool, overlap: Overlap) -> None:
         self.short_of_memory = False
         self._pool, self._overlap = pool, overlap
         self._files: list[_File] = []
         self._later: list[Callable[[Any], None]] = []
-        self._on_gpu: list[tuple[_File, int, torch.UntypedStorage]] = []
-        self._copied: list[Any] = []  # CUDA events.
+        self._on_gpu: list[_OnGpu] = []
+        self._beside: list[_OnGpu] = []
+        self._queued: list[Any] = []  # CUDA events.
 
     @contextlib.contextmanager
     def taking(self) -> Iterator[None]:
@@ -58,7 +66,6 @@ class Snapshot:
             yield
         finally:
             being_taken.reset(token)
-        self._copy_from_gpus()
 
     def add(self, state: Any, path: Path) -> bool:
         """False if the caller has to write this file itself."""
@@ -89,25 +96,37 @@ class Snapshot:
         """For state that is already copied, and that the ranks write together over the group that it gets."""
         self._later.append(write)
 
-    def _copy_from_gpus(self) -> None:
-        """What the next forward pass may change is copied ahead of it. The rest is copied beside it."""
+    def start_copying(self) -> None:
+        """Queue the copy of what the next forward pass may change. `write` copies the rest beside that."""
         resting = self._overlap.resting() if self._on_gpu else {}
+        self._beside = [item for item in self._on_gpu if item[2].data_ptr() in resting]
+        for target, source in _transfers(item for item in self._on_gpu if item[2].data_ptr() not in resting):
+            target.copy_(source, non_blocking=True)
         for device in {storage.device for *_, storage in self._on_gpu}:
-            here = [item for item in self._on_gpu if item[2].device == device]
-            now = [item for item in here if item[2].data_ptr() not in resting]
-            self._copied.append(_copy_on(torch.cuda.current_stream(device), now))
-            if beside := [item for item in here if item[2].data_ptr() in resting]:
-                stream = torch.cuda.Stream(device)
-                stream.wait_event(self._copied[-1])
-                self._copied.append(_copy_on(stream, beside))
-                tensors = [resting[storage.data_ptr()] for *_, storage in beside]
-                self._overlap.hold_next_step(device, self._copied[-1], tensors)
+            self._queued.append(
+                torch.cuda.current_stream(device).record_event(torch.cuda.Event(blocking=True))
+            )
+        if self._beside:
+            self._overlap.hold_next_step([resting[storage.data_ptr()] for *_, storage in self._beside])
+
+    def _finish_copying(self) -> None:
+        for event in self._queued:
+            event.synchronize()
+        for device in {storage.device for *_, storage in self._beside}:
+            transfers = _transfers(item for item in self._beside if item[2].device == device)
+            with torch.cuda.stream(stream := torch.cuda.Stream(device)):
+                while burst := list(itertools.islice(transfers, _BLOCKS_IN_A_BURST)):
+                    for target, source in burst:
+                        target.copy_(source, non_blocking=True)
+                    stream.synchronize()
 
     def write(self, folder: Path, group: Any) -> dict[str, Any]:
         """Put the files on disk, durably. Returns their entries for the manifest."""
-        for event in self._copied:
-            event.synchronize()
-        self._on_gpu.clear()
+        try:
+            self._finish_copying()
+        finally:
+            self._on_gpu, self._beside = [], []
+            self._overlap.release()
         try:
             self._overlap.check_undisturbed()
         finally:  # The other ranks expect this one in the collective.
@@ -117,13 +136,11 @@ class Snapshot:
             return {str(file.path.relative_to(folder)): _write_file(file, pool) for file in self._files}
 
 
-def _copy_on(stream: Any, items: list[tuple[_File, int, torch.UntypedStorage]]) -> Any:
-    with torch.cuda.stream(stream):
-        for file, offset, storage in items:
-            source = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-            for block, start, done, length in file.spans(offset, len(source)):
-                block.tensor[start : start + length].copy_(source[done : done + length], non_blocking=True)
-    return stream.record_event(torch.cuda.Event(blocking=True))
+def _transfers(items: Iterable[_OnGpu]) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    for file, offset, storage in items:
+        source = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+        for block, start, done, length in file.spans(offset, len(source)):
+            yield block.tensor[start : start + length], source[done : done + length]
 
 
 def _move_in_parallel(moves: list[tuple[int, int, int]]) -> None:

@@ -1,5 +1,6 @@
 """Ranks, nodes and the controller going wrong."""
 
+import contextlib
 import os
 import signal
 from pathlib import Path
@@ -77,12 +78,12 @@ def test_a_run_outlives_a_node(new_cluster, victim):
     job_id = submit(cluster, TRAIN, "--fault", "5:block", options="-N2 -c3 --gpus-per-node=1 --mem=2G -x n4")
     fired("5-block.1", lambda: cluster.log(job_id))
     wait_for(lambda: 4 in saved_steps(), "the checkpoint")
-    asked_for = cluster.show(job_id)["TRES"]
+    asked_for = cluster.show(job_id)["TRES"].partition(",billing")[0]
     cluster.crash(victim)
     job = ends_as("COMPLETED", cluster, job_id)
     assert story() == ["node-lost requeue" if victim == "n2" else "vanished restart", "finished finish"]
     assert nodes_of_attempts()[1] == sorted({"n1", "n2", "n3"} - {victim})
-    assert job["TRES"] == asked_for
+    assert job["TRES"].partition(",billing")[0] == asked_for
     assert results() == undisturbed(2)
     assert not list(Path().glob("slurm_job_*"))
 
@@ -163,3 +164,33 @@ def test_a_full_disk_spares_the_older_checkpoints(small_disk, new_cluster, frame
     (small_disk / "filler").unlink()
     ends_as("COMPLETED", cluster, submit(cluster, *command, options="-N2"))
     assert results() == undisturbed(2, "--framework", framework)
+
+
+def test_standby_ranks_take_over_after_a_kill_and_leave_with_the_job(cluster):
+    job_id = submit(cluster, "--standby", TRAIN, "--fault", "5:block", options="-N2")
+    victim = fired("5-block.1", lambda: cluster.log(job_id))
+
+    def ranks():
+        found = []
+        for pid in cluster.pids_on("n1") + cluster.pids_on("n2"):
+            with contextlib.suppress(psutil.Error):
+                found += [pid] if psutil.Process(pid).cmdline()[1:2] == [str(TRAIN)] else []
+        return found
+
+    before = wait_for(lambda: len(found := ranks()) == 4 and found, "two ranks and two spares")
+    assert len(events("restore")) == 1, "the spares have not run the script"
+    Path("fired/5-block.1").unlink()
+    os.kill(victim, signal.SIGKILL)
+    assert fired("5-block.1", lambda: cluster.log(job_id)) in set(before) - {victim}
+    release()
+    ends_as("COMPLETED", cluster, job_id)
+    assert story() == ["crashed restart", "finished finish"]
+    assert results() == undisturbed(2)
+    assert not ranks()
+
+
+def test_a_save_that_is_slower_than_the_warnings_lead_is_pointed_out(cluster):
+    job_id = submit(cluster, TRAIN, "--step-s", "3", "--max-steps", "900", options="--signal=B:USR1@2")
+    wait_for(
+        lambda: "comes only 2 s before the time limit" in cluster.log(job_id), lambda: cluster.log(job_id)
+    )

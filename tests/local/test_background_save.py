@@ -139,6 +139,7 @@ def test_torch_load_reads_a_snapshot_as_it_would_its_own_file(values, text):
     taken = snapshot.Snapshot(host_memory.BlockPool(), Overlap())
     with taken.taking():
         assert taken.add(state, Path("state.pt"))
+    taken.start_copying()
     assert taken.write(Path(), None) == {"state.pt": fingerprint(Path("state.pt"))}
     loaded = torch.load("state.pt")
     assert loaded.pop("text") == state.pop("text")

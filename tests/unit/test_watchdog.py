@@ -1,6 +1,7 @@
 import pytest
 
 from slurmkit.analysis import stacks
+from slurmkit.compute.clock import Clock, short_notice
 from slurmkit.compute.tally import Tally
 from slurmkit.compute.watchdog import Watchdog
 
@@ -90,3 +91,21 @@ def test_the_odd_rank(dumps, odd):
 
 def test_ranks_are_named_in_spans():
     assert stacks.name_ranks([5, 0, 1, 2, 7, 8]) == "ranks 0-2,5,7-8"
+
+
+def test_deadlines_leave_time_to_requeue_but_do_not_cut_a_save_short():
+    clock = Clock(start=0, end=3600)
+    assert (clock.own_warning_at, clock.deadline(saving=False), clock.deadline(saving=True)) == (
+        3540,
+        3595,
+        3625,
+    )
+    clock.terminate(100)
+    assert clock.deadline(saving=False) == 125
+
+
+def test_a_save_that_does_not_fit_the_notice_is_pointed_out():
+    assert short_notice(50, lead_s=120, grace_s=30) == short_notice(100, lead_s=120, grace_s=None) == []
+    lead, grace = short_notice(130, lead_s=120, grace_s=30)
+    assert "--signal=B:USR1@300" in lead
+    assert "preemption leaves only 55 s" in grace

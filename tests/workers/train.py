@@ -11,7 +11,7 @@ import threading
 import time
 from pathlib import Path
 
-from faults import strike, wait_until
+from faults import released, strike, wait_until
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--framework", choices=["sum", "plain", "ddp", "fsdp", "deepspeed"], default="sum")
@@ -175,7 +175,7 @@ if __name__ == "__main__":
             if any(fault.startswith(f"eval{step}:") for fault in args.fault):
                 with loop.phase("eval", timeout="1h"):
                     strike(args.fault, f"eval{step}")
-            time.sleep(args.step_s)
+            time.sleep(0 if released() else args.step_s)
     strike(args.fault, "export")
     values = repr([total.value, *(tensor.double().tolist() for tensor in tensors())])
     Path(loop.directory, f"result-{rank}").write_text(hashlib.sha256(values.encode()).hexdigest())

@@ -8,7 +8,7 @@ import os
 import sys
 
 
-def _start_hook(package_folder):  # type: (str) -> None
+def _start_hook(package_folder):  # type: (str) -> bool
     import importlib.util
 
     # By path, because the script's Python need not have slurmkit, and must match the agent's if it does.
@@ -16,19 +16,22 @@ def _start_hook(package_folder):  # type: (str) -> None
     assert spec and spec.loader
     sys.modules["slurmkit"] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules["slurmkit"])
-    importlib.import_module("slurmkit.compute.hook").start()
+    return bool(importlib.import_module("slurmkit.compute.hook").start())
 
 
 def _main():  # type: () -> None
     here = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [entry for entry in sys.path if entry != here]
-    if sys.version_info >= (3, 11):
-        _start_hook(os.path.dirname(os.path.dirname(here)))
+    on_standby = sys.version_info >= (3, 11) and _start_hook(os.path.dirname(os.path.dirname(here)))
     this_module = sys.modules.pop("sitecustomize")
     try:
         __import__("sitecustomize")
     except ImportError:
         sys.modules["sitecustomize"] = this_module
+    if on_standby:
+        from slurmkit.compute.preload import stand_by
+
+        stand_by()
 
 
 if __name__ == "sitecustomize":

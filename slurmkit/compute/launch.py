@@ -1,0 +1,125 @@
+"""Brings up one attempt's agents and, once all have said what they have, its ranks."""
+
+import contextlib
+import os
+import queue
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from slurmkit.analysis.stacks import name_nodes, name_ranks
+from slurmkit.compute import node, provenance
+from slurmkit.compute.allocation import Allocation, Step, step_environment
+from slurmkit.compute.channel import Message
+from slurmkit.compute.fleet import Fleet
+from slurmkit.compute.launchers import Layout, hostfile_text
+from slurmkit.core.errors import SlurmError, say
+from slurmkit.core.events import EventLog
+from slurmkit.core.history import Progress
+from slurmkit.core.rundir import AttemptDir, RunDir
+from slurmkit.core.workload import Workload
+
+
+@dataclass(frozen=True)
+class Plan:
+    run: RunDir
+    folder: AttemptDir
+    workload: Workload
+    env: Mapping[str, str]
+    for_ranks: Mapping[str, Any]
+    resumes: Callable[[Progress], bool]
+
+
+class Launch:
+    def __init__(self, plan: Plan, allocation: Allocation | None, inbox: queue.SimpleQueue[Message]) -> None:
+        self.plan, self.allocation = plan, allocation
+        self.nodes = allocation.nodes if allocation else [node.name()]
+        self.hellos: dict[str, Message] = {}
+        self.layout: Layout | None = None  # Known once the ranks are started.
+        steps = allocation.steps() if allocation else [Step(self.nodes, [])]
+        self.fleet = Fleet(steps, step_environment(plan.env), inbox)
+        self._context = {"versions": provenance.versions(), "git": provenance.git_state()}
+
+    def greet(self, hello: Message, hold: bool = False) -> None:
+        self.hellos[hello["node"]] = hello
+        if len(self.hellos) < len(self.nodes):
+            return
+        workload, head = self.plan.workload, self.hellos[self.nodes[0]]
+        slots = {name: workload.procs_per_node or self.hellos[name]["gpus"] or 1 for name in self.nodes}
+        address = "127.0.0.1"
+        if self.allocation and len(slots) > 1:
+            address = self.allocation.address_of_head() or head["host"]
+        layout = Layout(slots, address, head["port"])
+        self.fleet.order(
+            "start",
+            attempt=str(self.plan.folder.path),
+            workload=asdict(workload),
+            layout=asdict(layout),
+            versions=self._context["versions"],
+            merge_streams=_one_destination(),
+            for_ranks={**self.plan.for_ranks, "hold": hold},
+        )
+        self.layout = layout
+
+    def record(self) -> None:
+        assert self.layout
+        plan, slots = self.plan, self.layout.slots
+        about = ("gpus", "gpu_ids", "gpu_name")
+        nodes = {
+            name: {"ranks": slots[name], **{key: self.hellos[name][key] for key in about}} for name in slots
+        }
+        network = provenance.network_settings(plan.env)
+        EventLog(plan.folder.events).write(
+            "launch", launcher=plan.workload.launcher, nodes=nodes, network=network, **self._context
+        )
+        with contextlib.suppress(OSError):
+            plan.folder.hostfile.write_text(hostfile_text(slots))
+        ranks = name_ranks(range(self.layout.world_size))
+        say(f"attempt {plan.folder.number}: {ranks} on {name_nodes(slots)}")
+
+
+class Standby:
+    """The next attempt's ranks, started early. They import the script's libraries, then wait."""
+
+    def __init__(self, plan: Plan, allocation: Allocation | None) -> None:
+        self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self._launch: Launch | None = None
+        self._sound = True
+        self._thread = threading.Thread(target=self._tend, args=(plan, allocation), daemon=True)
+        self._thread.start()
+
+    def _tend(self, plan: Plan, allocation: Allocation | None) -> None:
+        with contextlib.suppress(SlurmError):
+            self._launch = launch = Launch(plan, allocation, self._inbox)
+            while (message := self._inbox.get())["kind"] != "called":
+                if message["kind"] == "hello":
+                    launch.greet(message, hold=True)
+                self._sound &= message["kind"] not in ("raised", "exited", "completed", "agent-ended")
+
+    def call(self, inbox: queue.SimpleQueue[Message]) -> Launch | None:
+        """The launch, reporting to `inbox` from now on. None if it is not fit to use."""
+        self._stop_tending()
+        if self._launch and self._launch.layout and self._sound:
+            self._launch.fleet.inbox = inbox
+            return self._launch
+        self.dismiss()
+        return None
+
+    def dismiss(self) -> None:
+        self._stop_tending()
+        if self._launch:
+            self._launch.fleet.order("halt", grace_s=0)
+            self._launch.fleet.close(patience_s=2)
+
+    def _stop_tending(self) -> None:
+        self._inbox.put({"kind": "called"})
+        self._thread.join()
+
+
+def _one_destination() -> bool:
+    try:
+        return os.path.sameopenfile(sys.stdout.fileno(), sys.stderr.fileno())
+    except (OSError, ValueError):
+        return True
