@@ -1,5 +1,6 @@
 """What a job that slurmkit did not submit had asked Slurm for, so that `resume` can ask again."""
 
+import contextlib
 import os
 import re
 import sys
@@ -8,6 +9,9 @@ from typing import Any
 from slurmkit.compute.allocation import Allocation, gpus_by_node_list
 from slurmkit.core import slurm
 from slurmkit.core.errors import SlurmError
+from slurmkit.core.files import write_json
+from slurmkit.core.rundir import RunDir
+from slurmkit.core.workload import Workload
 
 _KEY_BY_FIELD = {"Partition": "partition", "Account": "account", "QOS": "qos", "Features": "constraint"}
 
@@ -28,6 +32,13 @@ def describe(allocation: Allocation | None) -> dict[str, Any]:
         "array_index": os.environ.get("SLURM_ARRAY_TASK_ID"),
         **entry,
     }
+
+
+def renew(run: RunDir, workload: Workload, allocation: Allocation | None) -> None:
+    """For the owner of a run that was started again by hand, perhaps with other resources."""
+    options = {name: value for name, value in vars(workload).items() if name != "command"}
+    with contextlib.suppress(OSError):
+        write_json(run.job_file, run.job() | options | describe(allocation), durable=True)
 
 
 def request_in(record: str) -> dict[str, Any]:

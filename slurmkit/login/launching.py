@@ -31,6 +31,16 @@ from slurmkit.login.submission import Draft
 
 def launch(draft: Draft) -> list[RunDir]:
     """Prepare the runs and start them. If that fails, the directories that it made are gone again."""
+    try:
+        return _launch(draft)
+    except OSError as error:
+        raise SlurmkitError(
+            f"cannot prepare {draft.tasks[0].run.path}: {error}",
+            "Check the free space and permissions there.",
+        ) from None
+
+
+def _launch(draft: Draft) -> list[RunDir]:
     if not draft.job.local:
         sending.require_slurm()
     for command in dict.fromkeys(str(task.job.prepare) for task in draft.tasks if task.job.prepare):

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -9,11 +10,11 @@ from typing import Any
 
 from slurmkit.core import settings as settings_module
 from slurmkit.core.checkpoints import Store
-from slurmkit.core.errors import SlurmkitError, UsageError
+from slurmkit.core.errors import SlurmkitError, UsageError, say
 from slurmkit.core.files import from_fields
 from slurmkit.core.job import READERS, keys_of
 from slurmkit.core.rundir import RunDir
-from slurmkit.core.secrets import HIDDEN
+from slurmkit.core.secrets import HIDDEN, redact_command
 from slurmkit.core.settings import Settings
 from slurmkit.core.workload import Workload
 from slurmkit.login import options, submission
@@ -52,6 +53,10 @@ def draft(
         settings = _changed(base.under(keys, lambda key: f"{key} in {run.job_file}"), changes, refreeze)
         index = record.get("array_index")
         task = Task(settings.job, run, None if index is None else int(index), workload.smoke)
+        if record.get("log") and not run.script.exists():
+            say("the run keeps its resources, but not the variables or modules of its own batch script")
+        if arguments:
+            say(f"the command is now: {shlex.join(redact_command(command))}")
         yield submission.draft(settings, [task], entry=_entry(record), refreeze=refreeze)
 
 

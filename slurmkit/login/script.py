@@ -126,7 +126,7 @@ def run_options(workload: Workload) -> list[str]:
         flag = "--" + one.name.removesuffix("_s").replace("_", "-")
         if (value := getattr(workload, one.name)) is not one.default and value != one.default:
             text = f"{value:f}".rstrip("0").rstrip(".") + "s" if one.name.endswith("_s") else str(value)
-            words += [flag] if value is True else [flag, text]
+            words += [flag if value else f"--no-{flag[2:]}"] if isinstance(value, bool) else [flag, text]
     return words
 
 

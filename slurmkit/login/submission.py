@@ -13,7 +13,7 @@ from slurmkit.core.job import Job, time_s_of, workload_of
 from slurmkit.core.rundir import RunDir
 from slurmkit.core.secrets import redact_command, redact_text
 from slurmkit.core.settings import Settings
-from slurmkit.core.workload import SMOKE_STEPS
+from slurmkit.core.workload import SMOKE_STEPS, Workload
 from slurmkit.login import dependencies, local, options, preflight, preflight_deepspeed
 from slurmkit.login.options import Option
 from slurmkit.login.script import Entry, Script, Task, render
@@ -108,6 +108,19 @@ def draft(
     return Draft(tasks, list(chosen.items()), entry or Entry(), parallel, refreeze)
 
 
+def _as_it_will_run(task: Task, speak: bool) -> Workload:
+    """A run that exists already has its own copy of the code, and that is the one to check."""
+    if not (frozen := task.workload.freeze and freezing.Frozen.at(task.run.code)):
+        return task.workload
+    if speak and (edited := frozen.edited_since()):
+        listed = ", ".join(edited[:3]) + ", ..." * (len(edited) > 3)
+        say(
+            f"warning: the run keeps its frozen code, without your edits to {listed}. "
+            "`slurmkit resume --refreeze` takes them"
+        )
+    return replace(task.workload, command=frozen.command(task.workload.command))
+
+
 def _check_tasks(tasks: Sequence[Task], settings: Settings, refreeze: bool) -> None:
     for raw in settings.values.get("sbatch", ()):
         if redact_text(raw) != raw:
@@ -116,16 +129,9 @@ def _check_tasks(tasks: Sequence[Task], settings: Settings, refreeze: bool) -> N
             )
     seen = set()
     for task in tasks:
-        workload = task.workload
-        frozen = freezing.Frozen.at(task.run.code) if workload.freeze and not refreeze else None
-        if frozen:
-            workload = replace(workload, command=frozen.command(workload.command))
-            if task is tasks[0] and (edited := frozen.edited_since()):
-                listed = ", ".join(edited[:3]) + ", ..." * (len(edited) > 3)
-                say(f"warning: the run keeps its frozen code, without your edits to {listed}. See --refreeze")
-        if (
-            files := tuple(word for word in workload.command if "." in word or word == workload.command[0])
-        ) in seen:
+        workload = task.workload if refreeze else _as_it_will_run(task, speak=task is tasks[0])
+        files = (*workload.command[:2], *(word for word in workload.command if word.endswith(".json")))
+        if files in seen:  # A sweep mostly has one script.
             continue
         seen.add(files)
         preflight.check_script(workload, task.job)
