@@ -44,6 +44,8 @@ def supervise(workload: Workload, run_dir: Path | None = None, name: str | None 
     me = owners.this_process()
     previous = owners.claim(run, me)
     catalog.remember(run)
+    if previous and previous.job_id != me.job_id and not run.script.exists():
+        origin.renew(run, workload, interruptions.allocation)
     supervisor = _Supervisor(run, workload, interruptions)
     decision = None
     try:
