@@ -22,5 +22,5 @@ _slurmkit_load_modules() { # "NAME NAME ..."
     echo "slurmkit: error: \`module load $name\` failed on $(uname -n)" >&2
     echo "  hint: Pick a name from \`module avail\` and give it to envsetup/build.sh --module." >&2
     return 1
-  done 3<<<"${1// /$'\n'}"
+  done 3< <(tr ' ' '\n' <<<"$1")
 }

@@ -5,23 +5,21 @@ from pathlib import Path
 import pytest
 from support import SLURMKIT, execute
 
-from slurmkit.login.doctor import site
 from slurmkit.login.doctor.job import check_on_node
 from slurmkit.login.doctor.site import Place, check_site, read_site
 
 
-def findings(monkeypatch, place):
-    monkeypatch.setattr(site, "PATIENCE_S", 60)  # The machine may be busy.
-    return {check.check: check for check in check_site(read_site(), place)}
+def findings(place):
+    return {check.check: check for check in check_site(read_site(patience_s=60), place)}
 
 
-def test_it_reads_the_site(cluster, monkeypatch):
-    checks = findings(monkeypatch, Place())
+def test_it_reads_the_site(cluster):
+    checks = findings(Place())
     assert {check.status for check in checks.values()} == {"ok"}
     assert cluster.slurm("sinfo", "--version").split()[-1] in checks["slurm"].message
     assert "high can preempt your jobs in low (REQUEUE), with 30 s" in checks["preemption"].message
     assert "root (no limits)" in checks["accounts"].message
-    assert "no grace time" in findings(monkeypatch, Place("graceless"))["preemption"].message
+    assert "no grace time" in findings(Place("graceless"))["preemption"].message
 
 
 def test_a_stalled_controller_is_a_finding(cluster, hub):
@@ -52,13 +50,13 @@ def test_a_job_that_cannot_start(cluster, hub):
 
 
 @pytest.mark.full
-def test_limits_and_preemption_by_qos(new_cluster, monkeypatch):
+def test_limits_and_preemption_by_qos(new_cluster):
     cluster = new_cluster("PreemptType=preempt/qos\nJobRequeue=0\nAccountingStorageEnforce=associations")
     cluster.slurm("sacctmgr", "-i", "add", "qos", "urgent", "Preempt=normal")
     cluster.slurm("sacctmgr", "-i", "modify", "qos", "normal", "set", "GraceTime=90", "MaxTRESPU=gres/gpu=16")
     cluster.slurm("sacctmgr", "-i", "modify", "user", "root", "set", "MaxJobs=5")
-    checks = findings(monkeypatch, Place())
+    checks = findings(Place())
     assert checks["accounts"].message == "root (MaxJobs=5); QOS normal (MaxTRESPU=gres/gpu=16)"
     assert "QOS urgent" in checks["preemption"].message and "with 90 s" in checks["preemption"].message
     assert checks["requeue"].status == "warning"
-    assert findings(monkeypatch, Place(account="other"))["accounts"].fix == "Use root."
+    assert findings(Place(account="other"))["accounts"].fix == "Use root."

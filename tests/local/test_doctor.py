@@ -1,20 +1,22 @@
 import json
-import os
 from pathlib import Path
 
 import pytest
-from support import slurmkit
+from click.testing import CliRunner
 from support.hub import TOKEN, safetensors
 
+from slurmkit.cli import main
 from slurmkit.core.hub import find_cache
 from slurmkit.login.doctor import hub as hub_checks
-from slurmkit.login.doctor import node
+from slurmkit.login.doctor import login, node
 from slurmkit.login.prefetch import prefetch
 
 
-def test_no_slurm_is_a_finding_and_the_rest_goes_on(hub):
-    env = os.environ | {"PATH": "/nonexistent", "TRANSFORMERS_CACHE": "/old", "HF_TOKEN": TOKEN}
-    done = slurmkit("doctor", "--json", "--on-node", env=env, expect=1)
+def test_no_slurm_is_a_finding_and_the_rest_goes_on(hub, monkeypatch):
+    monkeypatch.setattr(login, "PATIENCE_S", 60)  # The machine may be busy.
+    env = {"PATH": "/nonexistent", "TRANSFORMERS_CACHE": "/old", "HF_TOKEN": TOKEN}
+    done = CliRunner().invoke(main, ["doctor", "--json", "--on-node"], env=env, catch_exceptions=False)
+    assert done.exit_code == 1
     checks = {check["check"]: check for check in json.loads(done.stdout)}
     assert {"slurm", "runs", "cache", "hub", "versions", "variables", "job"} <= checks.keys()
     assert "scontrol is not on PATH" in checks["slurm"]["message"]
@@ -30,7 +32,7 @@ def test_no_slurm_is_a_finding_and_the_rest_goes_on(hub):
 def test_the_token_is_put_to_the_hub(hub, monkeypatch, tmp_path, token, status, said):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("HF_TOKEN", token)
-    reach, check = hub_checks.check_hub()
+    reach, check = hub_checks.check_hub(60)
     assert (reach.status, check.status) == ("ok", status) and said in check.message
 
 
@@ -38,13 +40,13 @@ def test_a_token_left_behind_by_hf_home(hub, monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path))
     Path(".cache/huggingface").mkdir(parents=True)
     Path(".cache/huggingface/token").write_text(TOKEN)
-    assert "logged you out" in hub_checks.check_hub()[1].message
+    assert "logged you out" in hub_checks.check_hub(60)[1].message
 
 
 def test_whether_the_internet_is_there(hub, monkeypatch):
     assert "answers here" in node._internet().message
     hub.close()
-    assert (node._internet().status, hub_checks.check_hub()[0].status) == ("ok", "warning")
+    assert (node._internet().status, hub_checks.check_hub(60)[0].status) == ("ok", "warning")
     monkeypatch.setenv("HF_HUB_OFFLINE", "0")
     assert node._internet().status == "warning"
 

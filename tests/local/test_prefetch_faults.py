@@ -4,15 +4,16 @@ import errno
 import fcntl
 import os
 import shutil
+import signal
 import subprocess
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import pytest
 from huggingface_hub import close_session
 from support import SLURMKIT, execute, wait_for
 from support import slurmkit as command
-from support.hub import TOKEN, safetensors
+from support.hub import TOKEN, Hub, safetensors
 
 import slurmkit
 from slurmkit import SlurmkitError
@@ -46,9 +47,11 @@ def held_download(hub):
             hub.release.set()
 
 
-def test_a_killed_download_continues(hub):
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
+def test_an_interrupted_download_continues(hub, how):
     with held_download(hub) as process:
-        process.kill()
+        process.send_signal(how)
+        assert "Traceback" not in process.communicate()[1]
     with pytest.raises(SlurmkitError, match="acme/model is not in the cache"):
         slurmkit.prefetch("acme/model", check=True)
     (result,) = slurmkit.prefetch("acme/model")
@@ -64,6 +67,18 @@ def test_a_dropped_connection_is_taken_up_again(hub, ranges):
     slurmkit.prefetch("acme/model")
     assert [offset for name, offset in hub.sent if name == NAME] == [0, 3_000_000 * ranges]
     assert content() == WEIGHTS
+
+
+def test_redirects_to_storage_keep_sizes_and_ranges_but_not_the_token(hub, monkeypatch, capsys):
+    hub.publish("acme/model", {NAME: WEIGHTS, "notes.txt": "small", "__init__.py": ""})
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    with closing(Hub()) as hub.storage:
+        hub.storage.repos, hub.storage.hold_after[NAME] = hub.repos, 3_000_000
+        hub.storage.release.set()
+        slurmkit.prefetch("acme/model")
+    assert (NAME, 3_000_000) in hub.storage.sent and content() == WEIGHTS
+    assert TOKEN in hub.tokens and TOKEN not in hub.storage.tokens
+    assert "warning" not in capsys.readouterr().err
 
 
 def test_two_at_once_share_one_transfer(hub):

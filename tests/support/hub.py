@@ -92,6 +92,8 @@ class Hub(ThreadingHTTPServer):
         self.requests = []  # (method, path)
         self.sent = []  # (file name, first offset) of each download
         self.sizes = self.ranges = self.checksums = True
+        self.storage = None  # Another Hub with the same repositories, to which downloads are redirected
+        self.tokens = set()
         self.statuses = []  # (status, headers) for the next requests
         self.corrupt = set()  # File names
         self.hold_after = {}  # File name: where its next download waits for `release`, then drops
@@ -149,6 +151,7 @@ class Handler(BaseHTTPRequestHandler):
         self.query = parse_qs(url.query) | parse_qs(form)
         hub.requests.append((self.command, url.path))
         self.token = self.headers.get("Authorization", "").removeprefix("Bearer ")
+        hub.tokens.add(self.token)
         if hub.statuses:
             status, headers = hub.statuses.pop(0)
             return self.reply({"error": "not now"}, status, **headers)
@@ -209,6 +212,12 @@ class Handler(BaseHTTPRequestHandler):
         hub = self.server
         if not file:
             self.reply({"error": "Entry not found"}, 404, X_Error_Code="EntryNotFound", X_Repo_Commit=commit)
+            return
+        if hub.storage:  # As the real hub does it: a small file's redirect has no size.
+            linked = {"X_Linked_Etag": f'"{file.etag}"'} | (
+                {"X_Linked_Size": len(file.content)} if file.is_large else {}
+            )
+            self.reply({}, 302, Location=hub.storage.url + self.path, X_Repo_Commit=commit, **linked)
             return
         content = memoryview(file.content[:-1] + b"?" if name in hub.corrupt else file.content)
         asked = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")) if hub.ranges else None

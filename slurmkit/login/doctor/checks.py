@@ -7,8 +7,6 @@ from dataclasses import dataclass
 
 from slurmkit.core.errors import SlurmkitError
 
-PATIENCE_S = 2.0  # For each answer. It keeps the whole command under 3 s.
-
 
 @dataclass(frozen=True)
 class Check:
@@ -26,9 +24,7 @@ def warning(check: str, message: str, fix: str) -> Check:
     return Check(check, "warning", message, fix)
 
 
-def run_all(
-    checks: Mapping[str, Callable[[], list[Check]]], limit_s: float = PATIENCE_S + 0.4
-) -> list[Check]:
+def run_all(checks: Mapping[str, Callable[[], list[Check]]], limit_s: float) -> list[Check]:
     results: dict[str, list[Check]] = {}
 
     def run(name: str) -> None:

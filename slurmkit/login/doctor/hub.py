@@ -10,14 +10,14 @@ from pathlib import Path
 from slurmkit.core import hub
 from slurmkit.core.files import read_json
 from slurmkit.core.secrets import redact_text
-from slurmkit.login.doctor.checks import PATIENCE_S, Check, ok, warning
+from slurmkit.login.doctor.checks import Check, ok, warning
 
 
 def endpoint() -> str:
     return (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
 
 
-def ask_hub(token: str = "", timeout_s: float = PATIENCE_S) -> int | None:
+def ask_hub(timeout_s: float, token: str = "") -> int | None:
     """The HTTP status of "who am I", or None with no answer. The hub's own client is slow to import."""
     try:
         request = urllib.request.Request(f"{endpoint()}/api/whoami-v2")
@@ -55,12 +55,12 @@ def _token(token: str, path: Path, status: int | None) -> Check:
     return ok("token", f"in {source}, {'and the hub accepts it' if status == 200 else 'not verified'}")
 
 
-def check_hub() -> list[Check]:
+def check_hub(patience_s: float) -> list[Check]:
     path = Path(os.environ.get("HF_TOKEN_PATH") or hub.hf_home(os.environ) / "token").expanduser()
     token = (
         os.environ.get("HF_TOKEN") or (path.read_text(errors="replace") if path.is_file() else "")
     ).strip()
-    status, address = ask_hub(token), redact_text(endpoint())
+    status, address = ask_hub(patience_s, token), redact_text(endpoint())
     reach = ok("hub", f"{address} answers")
     if status is None or status >= 500:
         fix = "Prefetch on a node that has internet, or set HTTPS_PROXY or HF_ENDPOINT as your site says."

@@ -40,7 +40,7 @@ def _marker(folder: Path) -> Iterator[Path]:
 def _resources(place: Place, extra: Sequence[str]) -> list[str]:
     options = [f"--{name}={value}" for name, value in vars(place).items() if value]
     if not any(re.match("--gres|--gpus|-G", word) for word in extra):
-        name = (read_site().partition(place) or {}).get("PartitionName")
+        name = (read_site(patience_s=20).partition(place) or {}).get("PartitionName")
         if name and "gpu" in slurm.call("sinfo", "--noheader", "--format=%G", f"--partition={name}"):
             options.append("--gres=gpu:1")
     return [*_SIZE, *options, *extra]

@@ -11,6 +11,8 @@ from slurmkit.login.doctor.checks import Check, run_all, warning
 from slurmkit.login.doctor.site import Place, check_site, has_gpus, read_site
 from slurmkit.login.doctor.storage import check_folder
 
+PATIENCE_S = 2.0  # For each answer. It keeps the whole command under 3 s.
+
 
 def usual_place(**given: str | None) -> Place:
     """Where `slurmkit submit` or sbatch would send a job."""
@@ -27,7 +29,7 @@ def check_login(place: Place) -> list[Check]:
 
     def slurm() -> list[Check]:
         try:
-            site = read_site()
+            site = read_site(PATIENCE_S)
         except SlurmError as error:
             unconfigured = "configuration" in error.message
             fix = "Run this on a cluster's login node, and check SLURM_CONF." if unconfigured else error.hint
@@ -49,9 +51,10 @@ def check_login(place: Place) -> list[Check]:
                 "runs", catalog.runs_dir().absolute(), "runs_dir", needs_locks=False
             ),
             "cache": caches,
-            "hub": hub.check_hub,
+            "hub": partial(hub.check_hub, PATIENCE_S),
             "versions": software.check_versions,
             "ops": software.check_ops,
             "variables": partial(software.check_variables, os.environ),
-        }
+        },
+        limit_s=PATIENCE_S + 0.3,
     )

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from slurmkit.core import slurm
 from slurmkit.core.errors import SlurmError, near_miss
-from slurmkit.login.doctor.checks import PATIENCE_S, Check, ok, warning
+from slurmkit.login.doctor.checks import Check, ok, warning
 
 Row = dict[str, str]
 OLDEST = (22, 5)
@@ -43,10 +43,10 @@ class Site:
         return [row for row in self.qos if row["Name"] in names]
 
 
-def _table(*query: str, columns: tuple[str, ...]) -> list[Row] | None:
+def _table(patience_s: float, *query: str, columns: tuple[str, ...]) -> list[Row] | None:
     try:
         text = slurm.call(
-            "sacctmgr", "-nP", "show", *query, f"format={','.join(columns)}", timeout_s=PATIENCE_S
+            "sacctmgr", "-nP", "show", *query, f"format={','.join(columns)}", timeout_s=patience_s
         )
     except SlurmError:
         return None
@@ -54,14 +54,16 @@ def _table(*query: str, columns: tuple[str, ...]) -> list[Row] | None:
     return [dict(zip(columns, row, strict=True)) for row in rows if len(row) == len(columns)]
 
 
-def read_site() -> Site:
+def read_site(patience_s: float) -> Site:
     with ThreadPoolExecutor() as pool:
-        config = pool.submit(slurm.call, "scontrol", "show", "config", timeout_s=PATIENCE_S)
-        partitions = pool.submit(slurm.call, "scontrol", "-ao", "show", "partition", timeout_s=PATIENCE_S)
+        config = pool.submit(slurm.call, "scontrol", "show", "config", timeout_s=patience_s)
+        partitions = pool.submit(slurm.call, "scontrol", "-ao", "show", "partition", timeout_s=patience_s)
         columns = ("Cluster", "Account", "QOS", *_ACCOUNT_LIMITS)
-        associations = pool.submit(_table, "associations", f"user={getpass.getuser()}", columns=columns)
+        associations = pool.submit(
+            _table, patience_s, "associations", f"user={getpass.getuser()}", columns=columns
+        )
         qos = pool.submit(
-            _table, "qos", columns=("Name", "Preempt", "PreemptMode", "GraceTime", *_QOS_LIMITS)
+            _table, patience_s, "qos", columns=("Name", "Preempt", "PreemptMode", "GraceTime", *_QOS_LIMITS)
         )
         settings = dict(re.findall(r"^(\w+) += (.*)$", config.result(), re.MULTILINE))
         rows = [dict(re.findall(r"(\w+)=(\S*)", line)) for line in partitions.result().splitlines()]

@@ -4,8 +4,8 @@ import contextlib
 import os
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, replace
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
 from slurmkit.core.errors import SlurmkitError, UsageError, say
@@ -19,6 +19,7 @@ from slurmkit.login.prefetch.download import Downloader
 from slurmkit.login.prefetch.plan import WORKERS, Options, Plan, Planner, Request
 from slurmkit.login.prefetch.progress import progress
 from slurmkit.login.prefetch.remote import Hub, online
+from slurmkit.login.prefetch.store import HubFile
 
 Names = str | Iterable[str]
 
@@ -133,20 +134,27 @@ def _download(hub: Hub, plans: Sequence[Plan]) -> None:
     if not work:
         return
     work.sort(key=lambda pair: -(pair[1].size_bytes or 0))
-    total_bytes = room.download_bytes(plans) if all(file.size_bytes for _, file in work) else None
+    total_bytes = room.download_bytes(plans) if all(file.size_bytes is not None for _, file in work) else None
     amount = f" ({format_size(total_bytes)})" if total_bytes else ""
     say(f"fetching {len(work)} file{'s' * (len(work) > 1)}{amount} into {hub.cache.hub}")
     downloader = Downloader(hub)
+
+    def take(item: tuple[Plan, HubFile]) -> tuple[Plan, int]:
+        return item[0], downloader.fetch(item[0].store, item[1])
+
+    pool = ThreadPool(WORKERS)  # Its threads are daemons, so Ctrl-C does not wait for a stalled connection.
     try:
-        with progress(total_bytes) as downloader.advance, ThreadPoolExecutor(WORKERS) as pool:
-            try:
-                tasks = {pool.submit(downloader.fetch, plan.store, file): plan for plan, file in work}
-                for task in as_completed(tasks):
-                    tasks[task].downloaded_bytes += task.result()
-            finally:
-                downloader.stop.set()
-                pool.shutdown(cancel_futures=True)
+        with progress(total_bytes) as downloader.advance:
+            for plan, size_bytes in pool.imap_unordered(take, work):
+                plan.downloaded_bytes += size_bytes
+    except Exception:
+        downloader.stop.set()
+        pool.close()
+        pool.join()
+        raise
     finally:
+        downloader.stop.set()
+        pool.terminate()
         for plan in plans:
             plan.store.save()
 

@@ -16,7 +16,7 @@ from urllib.parse import unquote
 from slurmkit.core.hub import find_cache
 from slurmkit.core.hub_datasets import exact_builder
 from slurmkit.core.repos import Repo
-from slurmkit.login.prefetch.selection import TOKENIZER_FILES
+from slurmkit.login.prefetch.selection import TOKENIZER_FILES, is_config
 from slurmkit.login.prefetch.weights import prove_weights
 
 
@@ -56,7 +56,7 @@ def prove_model(repo: Repo, commit: str, names: list[str], trust_remote_code: bo
     from huggingface_hub import hf_hub_download
 
     paths = {name: Path(hf_hub_download(repo.name, name, revision=commit)) for name in names}
-    configs = {name: json.loads(paths[name].read_bytes()) for name in names if name.endswith("config.json")}
+    configs = {name: json.loads(paths[name].read_bytes()) for name in names if is_config(name)}
     tokenizers = sorted({dirname(name) for name in names if basename(name) in TOKENIZER_FILES})
     tokenizers = [folder for folder in tokenizers if not folder or folder.startswith("tokenizer")]
     options = {"revision": commit, "trust_remote_code": trust_remote_code}
@@ -65,7 +65,9 @@ def prove_model(repo: Repo, commit: str, names: list[str], trust_remote_code: bo
     proved = [_load_config(repo, configs["config.json"], options)] if "config.json" in configs else []
     proved += ["adapter config"] * ("adapter_config.json" in configs)
     for folder in tokenizers:
-        if f"{folder}/tokenizer_config.json".lstrip("/") in configs or "config.json" in configs:
+        if f"{folder}/tokenizer_config.json".lstrip("/") in names or "model_type" in configs.get(
+            "config.json", {}
+        ):
             proved.append(_load_tokenizer(repo, folder, options))
     return proved + prove_weights(paths)
 

@@ -49,6 +49,8 @@ class Downloader:
             received += size_bytes
             self.advance(size_bytes)
 
+        if self.stop.is_set():
+            raise _Stopped
         with self._turn(store, file):
             # Another revision may share the blob, or the process that we waited for has fetched it.
             digest = store.digest_if_sound(file, store.blob(file))

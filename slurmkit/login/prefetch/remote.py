@@ -30,6 +30,7 @@ from slurmkit.login.prefetch.store import HubFile
 T = TypeVar("T")
 _RETRY_WAITS_S = (0.2, 1, 3)
 _LONGEST_WAIT_S = 30
+_EMPTY_FILE = "e69de29bb2d1d6434b8b29ae775ad8c2e48c5391"  # Its git object id.
 
 
 class HubUnavailable(SlurmkitError):
@@ -49,6 +50,11 @@ def online() -> Iterator[None]:
         yield
     finally:
         constants.HF_HUB_OFFLINE = before
+
+
+def _plain_headers() -> dict[str, str]:
+    """Uncompressed, so that lengths and offsets are the file's own."""
+    return build_hf_headers() | {"Accept-Encoding": "identity"}
 
 
 def _wait_asked_s(error: Any) -> int:
@@ -126,12 +132,20 @@ class Hub:
         found = self.ask(repo, lambda: get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT))
         if not re.fullmatch(r"\w[\w.=+-]{0,199}", found.etag or ""):
             raise self._not_a_hub(f"the ETag of {name} is {found.etag!r}")
-        return HubFile(name, str(found.etag), found.size or None)
+        size_bytes = found.size
+        if size_bytes is None and found.location != url:  # A redirect may leave the size to its target.
+            with contextlib.suppress(Exception):
+                target = get_session().head(
+                    url, headers=_plain_headers(), timeout=constants.HF_HUB_ETAG_TIMEOUT
+                )
+                size_bytes = int(target.headers["Content-Length"]) if target.is_success else None
+        # Some mirrors say 0 for a size that they do not know.
+        return HubFile(name, str(found.etag), 0 if found.etag == _EMPTY_FILE else size_bytes or None)
 
     @contextlib.contextmanager
     def open(self, repo: Repo, commit: str, name: str, offset: int) -> Iterator[tuple[int, Iterator[bytes]]]:
         """A file's bytes, and the offset at which they really start: some mirrors ignore a range."""
-        headers = build_hf_headers() | {"Accept-Encoding": "identity"}
+        headers = _plain_headers()
         headers |= {"Range": f"bytes={offset}-"} if offset else {}
         url, timeout_s = self._url(repo, commit, name), constants.HF_HUB_DOWNLOAD_TIMEOUT
         with get_session().stream("GET", url, headers=headers, timeout=timeout_s) as response:

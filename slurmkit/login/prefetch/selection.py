@@ -25,7 +25,7 @@ _WEIGHTS = re.compile(
 )
 _NEVER_LOADED = re.compile(
     r"(?:.*/)?(?:\.git\w+|(?:training_args|optimizer|scheduler|scaler|rng_state\w*)\.(?:bin|pt|pth)"
-    r"|openvino_model.*|.*tfevents.*|.*\.(?:png|jpe?g|gif|svg|webp|mp[34]|wav|flac|pdf|ipynb|zip|tar|t?gz))"
+    r"|openvino_model.*|.*tfevents.*|.*\.(?:png|jpe?g|gif|svg|webp|mp[34]|wav|flac|pdf|ipynb|parquet|zip|tar|t?gz))"
     r"|(?:.*/)?(?:original|onnx\w*|openvino|coreml|gguf|metal|runs|logs|(?:last-)?checkpoint(?:-\d+)?"
     r"|global_step\d+|\.\w+)/.*",
     re.IGNORECASE,

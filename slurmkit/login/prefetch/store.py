@@ -104,10 +104,15 @@ class Store:
         self.receipt["files"][file.name] = record
         self.receipt.pop("proof", None)
 
+    def _noted(self, file: HubFile) -> dict[str, Any]:
+        """What was noted with no hub to ask does not count once the hub has given an etag."""
+        record = self.receipt["files"].get(file.name, {})
+        return record if record.get("etag") == file.etag else {}
+
     def digest_if_sound(self, file: HubFile, path: Path) -> str | None:
         if not (now := stamp(path)) or file.size_bytes not in (None, now[0]):
             return None
-        expected = self.receipt["files"].get(file.name, {}).get("digest", file.etag)
+        expected = self._noted(file).get("digest", file.etag)
         with path.open("rb") as content:
             checksum = Checksum(expected, now[0]).read(content, now[0])
         return checksum.hash.hexdigest() if checksum.sound else None
@@ -117,7 +122,7 @@ class Store:
         path = self.snapshot / file.name
         if not (now := stamp(path)):
             return "missing"
-        if self.receipt["files"].get(file.name, {}).get("stamp") == now:
+        if self._noted(file).get("stamp") == now:
             return None
         if not (digest := self.digest_if_sound(file, path)):
             return "damaged"
