@@ -29,13 +29,14 @@ def stragglers(paces: Mapping[int, Mapping[str, Any]]) -> list[dict[str, Any]] |
 class Usage:
     def __init__(self) -> None:
         self._memory: dict[str, Any] = {}
-        self._paces: dict[int, Mapping[str, Any]] = {}
+        self._rounds: dict[int, dict[int, Mapping[str, Any]]] = {}  # Paces by count of steps, then by rank.
         self._changed = False
         self._due_at = 0.0
 
     def add(self, message: Mapping[str, Any]) -> None:
         if message["kind"] == "pace":
-            self._paces[message["rank"]], self._changed = message, True
+            self._rounds.setdefault(message["steps"], {})[message["rank"]] = message
+            self._changed = True
         elif message["kind"] == "memory":
             for used, limit in (("host_bytes", "host_limit_bytes"), ("gpu_bytes", "gpu_limit_bytes")):
                 if message[used] > self._memory.get(used, 0):
@@ -47,4 +48,7 @@ class Usage:
         if not self._changed or (now < self._due_at and not final):
             return None
         self._changed, self._due_at = False, now + _NEWS_EVERY_S
-        return {**self._memory, "stragglers": stragglers(self._paces)}
+        # A run's pace drifts, so ranks are compared only over the same steps: the last that all have told of.
+        best = max(self._rounds, key=lambda steps: (len(self._rounds[steps]), steps), default=0)
+        self._rounds = {steps: paces for steps, paces in self._rounds.items() if steps >= best}
+        return {**self._memory, "stragglers": stragglers(self._rounds.get(best, {}))}

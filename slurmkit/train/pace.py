@@ -4,7 +4,6 @@ Collectives make every rank's step equally long. What differs is the time up to 
 pass, where nothing has been waited for yet, and the time after the last collective.
 """
 
-import math
 import statistics
 import time
 from collections import deque
@@ -14,10 +13,11 @@ import torch
 
 from slurmkit.core.link import Link
 
-_SAMPLE_EVERY_S = 0.1
 _WARM_UP_STEPS = 2
-_FEWEST_SAMPLES = 5
-_REPORT_EVERY_S = 300
+_FEWEST_SAMPLES = 4
+_EARLY_REPORTS = (8, 32, 128)  # Until the last of these steps, each is timed.
+_SAMPLE_EVERY = 8
+_REPORT_EVERY = 512
 
 
 def _now() -> Any:
@@ -37,8 +37,7 @@ class Pace:
     def __init__(self, link: Link | None, world_size: int) -> None:
         self._link = link if world_size > 1 else None
         self._hook: Any = None
-        self._steps = self._samples = 0
-        self._sampled_at = self._reported_at = -math.inf
+        self._steps = 0
         self._start: Any = None
         self._backward: Any = None
         self._pending: tuple[Any, Any, Any] | None = None
@@ -59,16 +58,18 @@ class Pace:
             self._backward = _now()
 
     def begin_step(self) -> None:
+        """Counts of steps decide, and not the clock, so that all ranks speak of the same steps."""
         self._steps += 1
-        if (
-            self._link
-            and self._steps > _WARM_UP_STEPS
-            and time.monotonic() > self._sampled_at + _SAMPLE_EVERY_S
-        ):
-            self._sampled_at = time.monotonic()
-            self._collect()
-            if self._pending is None:
-                self._start, self._backward = _now(), None
+        skipped = self._steps <= _WARM_UP_STEPS or (
+            self._steps > _EARLY_REPORTS[-1] and self._steps % _SAMPLE_EVERY
+        )
+        if self._link is None or skipped:
+            return
+        self._collect()
+        if self._steps in _EARLY_REPORTS or self._steps % _REPORT_EVERY == 0:
+            self._report()
+        if self._pending is None:
+            self._start, self._backward = _now(), None
 
     def end_step(self, interrupted: bool) -> None:
         """`interrupted` by a save or a phase."""
@@ -86,18 +87,13 @@ class Pace:
         self._step_s.append(_seconds(start, end))
         if backward is not None:
             self._forward_s.append(_seconds(start, backward))
-        self._samples += 1
-        if (
-            self._samples in (_FEWEST_SAMPLES, 20, 100)
-            or time.monotonic() > self._reported_at + _REPORT_EVERY_S
-        ):
-            self._report()
 
     def _report(self) -> None:
-        if self._link and self._samples >= _FEWEST_SAMPLES:
-            self._reported_at = time.monotonic()
+        if self._link and len(self._step_s) >= _FEWEST_SAMPLES:
             forward_s = statistics.median(self._forward_s) if self._forward_s else None
-            self._link.send("pace", forward_s=forward_s, step_s=statistics.median(self._step_s))
+            self._link.send(
+                "pace", steps=self._steps, forward_s=forward_s, step_s=statistics.median(self._step_s)
+            )
 
     def close(self) -> None:
         if self._hook:

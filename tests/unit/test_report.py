@@ -16,7 +16,7 @@ from support.failures import LOGS
 
 from slurmkit.analysis.report.from_run import read_run
 from slurmkit.analysis.report.summary import peak_tflops, summarise
-from slurmkit.analysis.usage import stragglers
+from slurmkit.analysis.usage import Usage, stragglers
 from slurmkit.cli import main
 from slurmkit.compute.meter import requested_bytes
 from slurmkit.core.owners import Owner
@@ -187,6 +187,22 @@ def test_stragglers():
     assert among((0.3, 1), (0.6, 1), (0.3, 1.2), (0.3, 1)) == [(1, 0.3), (2, 0.2)]
     assert among((None, 1), (None, 1)) is None
     assert among((0.3, 1)) is None
+
+
+def test_a_rank_that_outlives_another_is_not_compared_with_its_older_pace():
+    usage = Usage()
+    for rank, steps, step_s in [(0, 128, 1), (1, 128, 1), (0, 300, 2)]:
+        usage.add(
+            {
+                "kind": "pace",
+                "node": "n",
+                "rank": rank,
+                "steps": steps,
+                "forward_s": step_s / 3,
+                "step_s": step_s,
+            }
+        )
+    assert usage.news(0) == {"stragglers": []}
 
 
 def test_the_memory_request_in_each_of_slurms_forms():
@@ -362,9 +378,7 @@ def test_a_users_own_profile_is_found_in_their_settings(encoding, monkeypatch):
 )
 def test_lines_in_any_order_give_a_budget_that_adds_up(lines):
     found = reported([*lines, AFTER[3]])
-    assert (
-        sum(filter(None, found.seconds.values())) == pytest.approx(found.runtime_s or 0) or not found.goodput
-    )
+    assert sum(filter(None, found.seconds.values())) == pytest.approx(found.runtime_s)
     assert min(filter(None, found.seconds.values()), default=0) >= 0
     assert json.dumps(found.as_json(), allow_nan=False) and found.as_html() and str(found)
 
