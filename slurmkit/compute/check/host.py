@@ -70,7 +70,7 @@ def check_network(report: Reporter, infiniband: Path = INFINIBAND) -> None:
 def check_storage(report: Reporter, folder: str, quick: bool) -> None:
     block = os.urandom(4096 if quick else _BLOCK_BYTES)  # Zeros would be compressed away.
     try:
-        with tempfile.NamedTemporaryFile(dir=folder, prefix=".check-") as file:
+        with tempfile.TemporaryFile(dir=folder, prefix=".check-") as file:
             began = time.perf_counter()
             for _ in range(1 if quick else 4):
                 for _ in range(16):
