@@ -8,6 +8,7 @@ import sys
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from slurmkit.core import catalog
 from slurmkit.core.checkpoints import Checkpoint, Store
@@ -58,7 +59,7 @@ def _entry(checkpoint: Checkpoint, verify: bool) -> Entry:
         if (manifest := checkpoint.manifest()) is None:
             return replace(entry, problems=tuple(checkpoint.damage(None)))
         sizes = {name: file["size"] for name, file in manifest["files"].items()}
-        facts = {name: manifest.get(name) for name in ("time", "kind", "world_size")}
+        facts: dict[str, Any] = {name: manifest.get(name) for name in ("time", "kind", "world_size")}
         entry = replace(entry, size_bytes=sum(sizes.values()), **facts)
         on_disk = checkpoint.sizes_on_disk()
         suspect = {

@@ -35,12 +35,14 @@ def _from_torch(folder: Path) -> Any:
 
 def _from_dcp(folder: Path, key: str = "model") -> Any:
     import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.filesystem import FileSystemReader
+    from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
-    reader = dcp.FileSystemReader(folder)
+    reader = FileSystemReader(folder)
     state = {
         name: torch.empty(saved.size, dtype=saved.properties.dtype)
         for name, saved in reader.read_metadata().state_dict_metadata.items()
-        if name.startswith(f"{key}.") and isinstance(saved, dcp.TensorStorageMetadata)
+        if name.startswith(f"{key}.") and isinstance(saved, TensorStorageMetadata)
     }
     dcp.load(state, storage_reader=reader, no_dist=True)  # type: ignore[attr-defined]
     return {name.removeprefix(f"{key}."): value for name, value in state.items()}
@@ -55,7 +57,8 @@ def _from_deepspeed(folder: Path) -> Any:
         )
     whole = shards / "mp_rank_00_model_states.pt"  # Before ZeRO-3, with the frozen weights too.
     state = _mapped(whole)["module"] if whole.exists() else {}
-    if any(shards.glob("*zero_pp_rank_*_optim_states.pt")):
+    shard = next(shards.glob("*zero_pp_rank_*_optim_states.pt"), None)
+    if shard and "zero_stage" in _mapped(shard)["optimizer_state_dict"]:  # DeepSpeed can join no others.
         from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 
         state.update(get_fp32_state_dict_from_zero_checkpoint(str(folder)))

@@ -154,7 +154,7 @@ class Place:
         return shard  # type: ignore[no-any-return]
 
     def _own_generators(self) -> list[Any]:
-        owners = (self.loader, getattr(self.loader, "sampler", None))
+        owners: tuple[Any, ...] = (self.loader, getattr(self.loader, "sampler", None))
         return [owner.generator for owner in owners if getattr(owner, "generator", None) is not None]
 
     def _mark(self) -> dict[str, Any]:

@@ -43,7 +43,8 @@ class StreamBatches:
     def _open(self) -> Iterator[Any]:
         if hasattr(self.stream, "set_epoch"):
             self.stream.set_epoch(self.epoch)
-        return iter(self.stream)
+        samples: Iterator[Any] = iter(self.stream)
+        return samples
 
     def __next__(self) -> Any:
         samples: list[Any] = []

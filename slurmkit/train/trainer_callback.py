@@ -144,7 +144,8 @@ class _Training(Guest):
         if place["length"] is None:
             if isinstance(loader, DataLoaderDispatcher) and not loader.split_batches:
                 place.update(_dealt_again(place, self.session.peers.world_size, _inner(loader).batch_size))
-            self.first_update = place["taken"] // accumulation
+            # Trainer ends a stream's epoch when this count reaches max_steps.
+            self.first_update = min(step, place["taken"] // accumulation)
             return (*values, max_steps)
         left = self.place.batches_left(_inner(loader), place)
         self.first_update = updates_in_epoch - math.ceil(left / accumulation)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
 from torch.distributed.checkpoint.staging import BlockingAsyncStager
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
@@ -15,7 +16,7 @@ from torch.distributed.checkpoint.state_dict import (
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_leaves
 
-from slurmkit.core.errors import CheckpointError
+from slurmkit.core.errors import CheckpointError, say
 from slurmkit.train.host_memory import room_bytes
 from slurmkit.train.peers import Peers
 from slurmkit.train.snapshot import Snapshot, being_taken
@@ -27,7 +28,9 @@ class FsdpWeights:
     kind = "fsdp"
 
     def __init__(self, model: torch.nn.Module, optimizer: Any, peers: Peers) -> None:
-        self.module, self.optimizer, self.peers = model, optimizer, peers
+        self.module: Any = model
+        self.optimizer, self.peers = optimizer, peers
+        self._compared = False
         self._stager = BlockingAsyncStager()
         self._staged_shapes: list[Any] | None = None
 
@@ -38,11 +41,27 @@ class FsdpWeights:
 
     def save(self, folder: Path) -> None:
         state, snapshot = self.state(), being_taken.get()
+        if not self._compared:
+            self._compare_unsharded(state["model"])
         if snapshot and all(self.peers.gather(self._has_room(state, snapshot))):
             staged = self._stager.stage(state)
             snapshot.add_writer(lambda group: write_shards(staged, folder, group))
         else:
             write_shards(state, folder, self.peers.group)
+
+    def _compare_unsharded(self, weights: dict[str, Any]) -> None:
+        """DCP takes a plain tensor to be the same on every rank, and keeps one copy."""
+        self._compared, trained = True, dict(self.module.named_parameters())
+        plain = {
+            name: value for name, value in weights.items() if name in trained and type(value) is torch.Tensor
+        }
+        sums = self.peers.gather({name: repr(value.sum().item()) for name, value in plain.items()})
+        differing = [name for name in sums[0] if len({one[name] for one in sums if name in one}) > 1]
+        if differing and self.peers.rank == 0:
+            say(
+                f"warning: {differing[0]} is not sharded, yet differs between ranks. "
+                "A checkpoint keeps one copy, so a resume will not be exact"
+            )
 
     def size_bytes(self) -> int:
         return 0  # DCP needs whole tensors, so the copy has buffers of its own.
@@ -59,7 +78,7 @@ class FsdpWeights:
         return not snapshot.short_of_memory
 
     def load(self, folder: Path, saved_world_size: int) -> None:
-        state, reader = self.state(), dcp.FileSystemReader(folder / FOLDER)
+        state, reader = self.state(), FileSystemReader(folder / FOLDER)
         # A parameter that has never had a gradient has no optimizer state, and must not gain one.
         paths = reader.read_metadata().planner_data.values()
         stepped = {path[2] for path in paths if path[:2] == ("optimizer", "state")}
@@ -81,7 +100,7 @@ class FsdpWeights:
 
 def write_shards(state: dict[str, Any], folder: Path, group: Any) -> None:
     """Collective over `group`. If one rank fails, all raise its error."""
-    writer = dcp.FileSystemWriter(folder / FOLDER, sync_files=False)  # The commit syncs.
+    writer = FileSystemWriter(folder / FOLDER, sync_files=False)  # The commit syncs.
     try:
         dcp.save(state, storage_writer=writer, process_group=group)  # type: ignore[attr-defined]
     except dcp.CheckpointException as error:  # type: ignore[attr-defined]

@@ -8,6 +8,8 @@ import pytest
 from support import WORKERS, execute, slurmkit
 from support.runs import story
 
+from slurmkit.core.checkpoints import Store
+
 full = pytest.mark.full
 SCRIPT = WORKERS / "frameworks.py"
 LOOP = {"with": "loop"}
@@ -67,6 +69,22 @@ def test_a_crashed_run_ends_like_an_undisturbed_one(ranks, cases):
 
 
 @full
+def test_unsharded_weights_that_differ_between_ranks_are_named():
+    shared = {**LOOP, "kind": "tensor-parallel", "max_steps": 2}
+    said = launch(2, [{"name": "sound", **shared}, {"name": "apart", "same_data": False, **shared}])
+    assert said.count("tokens.weight is not sharded, yet differs between ranks") == 1
+
+
+def test_a_shard_that_does_not_fit_on_disk_raises_what_the_saver_clears_up_after():
+    write = (
+        "import pathlib, resource, torch; from slurmkit.train.weights_fsdp import write_shards\n"
+        "resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))\n"
+        "write_shards({'weight': torch.ones(1_000_000)}, pathlib.Path(), None)"
+    )
+    assert execute(sys.executable, "-c", write, expect=1).stderr.splitlines()[-1].startswith("OSError")
+
+
+@full
 @pytest.mark.parametrize("name", EXACT)
 def test_a_killed_rank_is_restarted(name):
     launch(2, [{"name": "calm", **EXACT[name]}])
@@ -116,7 +134,6 @@ def test_a_loop_goes_on_with_another_number_of_ranks(before, after, cases):
         assert_close(weights(name), weights(f"calm-{name}"), rtol=0, atol=0.02 if "bf16" in name else 2e-4)
 
     for name in cases:
-        slurmkit("checkpoints", name, "--export", f"{name}/export")
         assert_close(exported(name, cases[name]), weights(name), rtol=0.01 if "bf16" in name else 0, atol=0)
 
 
@@ -124,6 +141,11 @@ def exported(name, options):
     from safetensors.torch import load_file
     from transformers import AutoModelForCausalLM
 
+    from slurmkit.train.export import export
+
+    checkpoint = Store(Path(name)).committed()[-1]
+    (target := Path(name, "export")).mkdir()
+    export(checkpoint.path, checkpoint.manifest()["kind"], target)
     if options.get("model") == "llama":
         model = AutoModelForCausalLM.from_pretrained(f"{name}/export")
         tensors = model.state_dict()

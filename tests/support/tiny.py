@@ -192,7 +192,9 @@ def with_lightning(directory, on_step, *, loader=None, model=Net, stop_at=None, 
     return weights_of(module.net)
 
 
-def with_loop(directory, on_step, *, kind, batch_size=4, max_steps=8, model=Net, zero=None, **config):
+def with_loop(
+    directory, on_step, *, kind, batch_size=4, max_steps=8, model=Net, zero=None, same_data=True, **config
+):
     """`kind` is ddp, fsdp1, fsdp2, tensor-parallel or deepspeed."""
     if not dist.is_initialized():
         dist.init_process_group("gloo")
@@ -200,13 +202,16 @@ def with_loop(directory, on_step, *, kind, batch_size=4, max_steps=8, model=Net,
     net = note_samples(model())
     if kind == "fsdp2" and isinstance(net, Net):
         net.unused = torch.nn.Linear(3, 3)  # So it has no optimizer state.
-    seed(dist.get_rank())
+    alone = kind == "tensor-parallel" and same_data  # All ranks then form one copy of the model.
+    seed(0 if alone else dist.get_rank())
     if kind == "deepspeed":
         wrapped, optimizer = _deepspeed(net, batch_size, zero, config), None
     else:
         wrapped = _wrap(kind, net)
         optimizer = torch.optim.AdamW(_groups(wrapped), lr=0.01)
-    batches = slurmkit.Batches(Tokens(), batch_size=batch_size)
+    batches = slurmkit.Batches(
+        Tokens(), batch_size=batch_size, group=dist.new_subgroups(1)[0] if alone else None
+    )
     with slurmkit.Loop(
         model=wrapped, optimizer=optimizer, data=batches, save_every=1, directory=directory
     ) as loop:
