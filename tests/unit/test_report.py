@@ -378,7 +378,7 @@ def test_a_users_own_profile_is_found_in_their_settings(encoding, monkeypatch):
 )
 def test_lines_in_any_order_give_a_budget_that_adds_up(lines):
     found = reported([*lines, AFTER[3]])
-    assert sum(filter(None, found.seconds.values())) == pytest.approx(found.runtime_s)
+    assert sum(filter(None, found.seconds.values())) == pytest.approx(found.runtime_s or 0)
     assert min(filter(None, found.seconds.values()), default=0) >= 0
     assert json.dumps(found.as_json(), allow_nan=False) and found.as_html() and str(found)
 
