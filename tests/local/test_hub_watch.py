@@ -64,7 +64,7 @@ def test_a_miss_names_the_command_that_mends_it(hub, tmp_path):
     slurmkit.prefetch("acme/model")
     log = run(READ, "extra.onnx", expect=1, HF_HOME=str(tmp_path / "other"))
     assert "run: slurmkit prefetch acme/model\n" in log and f"put it in {tmp_path}/hf/hub" in log
-    assert "offline-miss" not in run(READ, "never-existed", directory="optional", expect=1)
+    assert "--include" not in run(READ, "never-existed", directory="optional", expect=1)
 
     log = run(READ, "extra.onnx", expect=1)
     command(*shlex.split(log.partition("On a login node, run: slurmkit ")[2].splitlines()[0]))
