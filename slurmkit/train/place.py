@@ -23,7 +23,7 @@ from torch.utils.data import (
 from slurmkit.core.errors import CheckpointError, say
 from slurmkit.train.generators import capture_generators, drawn_since, restore_generators
 from slurmkit.train.peers import rank_and_world_size
-from slurmkit.train.streams import BUFFER_LOST, has_shuffle_buffer
+from slurmkit.train.streams import BUFFER_LOST, has_shuffle_buffer, keeps_loaded_state
 
 _ALWAYS_LOADED = 2
 
@@ -63,6 +63,8 @@ class Place:
         self._reused_workers = False
 
     def begin(self, loader: Any) -> None:
+        if self.taken and keeps_loaded_state(stream := getattr(loader, "dataset", None)):
+            stream._starting_state_dict = None  # type: ignore[union-attr]
         self.loader, self.taken, self.offset = loader, 0, 0
         self._marks, self._reused_workers = {"open": self._mark()}, has_live_workers(loader)
 

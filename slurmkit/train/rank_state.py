@@ -15,6 +15,7 @@ from slurmkit.train.model_files import model_files
 from slurmkit.train.peers import rank_and_world_size
 from slurmkit.train.place import tell, warn_about_own_state
 from slurmkit.train.saver import Found
+from slurmkit.train.streams import keeps_loaded_state
 from slurmkit.train.weights import read, write
 
 
@@ -113,6 +114,11 @@ def _load_part(name: str, part: Any, state: Any, resized: bool) -> None:
         part.load_state_dict(state)
     if is_data:
         warn_about_own_state(part)
+        if keeps_loaded_state(getattr(part, "dataset", part)):
+            tell(
+                f"warning: {name}'s stream will start every pass from the restored place, unless the script "
+                "calls its set_epoch. slurmkit.Batches does"
+            )
 
 
 def _load_loader(name: str, loader: Any, state: Any) -> None:

@@ -21,6 +21,11 @@ def has_shuffle_buffer(stream: Any) -> bool:
     return any(has_shuffle_buffer(one) for one in inner if one is not None)
 
 
+def keeps_loaded_state(stream: Any) -> bool:
+    """A `datasets` iterable starts every pass from the state that it loaded, until its epoch changes."""
+    return bool(getattr(stream, "_starting_state_dict", None))
+
+
 class StreamBatches:
     """Every rank reads the whole stream and keeps its slice, so the place is the same for any number."""
 

@@ -104,6 +104,11 @@ def test_what_cannot_be_exact_is_said(make_data, reason, capsys):
     assert reason in said
 
 
+def test_a_bare_stream_is_told_to_set_its_epoch(capsys):
+    tiny.until_done(train, "run", tiny.crash_at(3), lambda: stateful(stream()))
+    assert "will start every pass from the restored place" in capsys.readouterr().err
+
+
 def test_an_indexed_loader_finds_its_place_without_loading_the_epoch(monkeypatch):
     batches = slurmkit.Batches(distributed(batch_size=2))
     for _ in range(20):
