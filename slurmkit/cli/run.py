@@ -101,4 +101,5 @@ def run(command: tuple[str, ...], run_dir: Path | None, smoke: bool, **options: 
     for name, value in settings.job_variables(job).items():
         if name not in (job.env or {}) or name not in os.environ:  # The batch script's own exports win.
             os.environ[name] = value
+    os.environ[settings.SETTLED_VARIABLE] = "1"
     raise SystemExit(supervise(workload_of(job, command=command, smoke=smoke), run_dir))

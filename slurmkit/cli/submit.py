@@ -36,7 +36,7 @@ def submit(file: Path | None, array: str | None, as_json: bool, **options: Any) 
     from dataclasses import replace
 
     from slurmkit.core import settings as settings_module
-    from slurmkit.login import launching, submission
+    from slurmkit.login import submission
     from slurmkit.login.options import merge_arguments, parse_array
 
     _jobs.refuse_together(options, [("smoke", "smoke_first"), ("dry_run", "smoke_first")])
@@ -63,6 +63,8 @@ def submit(file: Path | None, array: str | None, as_json: bool, **options: Any) 
     if dry_run:
         _jobs.show_draft(drafts[0], as_json)
         return
+    from slurmkit.login import launching
+
     runs = launching.launch(drafts[0])
     summary = _jobs.describe(runs, bool(indices) and not (smoke or smoke_first))
     _jobs.announce(summary, as_json)

@@ -20,6 +20,7 @@ from slurmkit.core.job import READERS, Job, given, unknown_key
 from slurmkit.core.secrets import is_secret_name, redact_text
 
 LARGEST_FILE_BYTES = 1_000_000
+SETTLED_VARIABLE = "SLURMKIT_SETTLED"  # Set once `slurmkit run` has turned the settings into variables.
 _READERS = READERS | {"cuda": values.text, "gpu_arch": values.text}  # These two only build the environment.
 _NO_VARIABLE = ("env", "command")  # SLURMKIT_ENV names a Python environment.
 # How a job's processes learn of these keys.
@@ -53,6 +54,9 @@ class Settings:
     def with_file(self, path: Path) -> "Settings":
         return self.under(read_file(path), lambda key: f"{key} in {path}")
 
+    def with_variables(self) -> "Settings":
+        return self.under(dict(_from_variables()), lambda key: f"SLURMKIT_{key.upper()}")
+
     def with_options(self, options: Mapping[str, Any]) -> "Settings":
         return self.under(options, lambda key: "--" + key.replace("_", "-"))
 
@@ -74,12 +78,13 @@ def load() -> Settings:
     for path in (config / "slurmkit" / "config.toml", Path("slurmkit.toml")):
         if os.path.isfile(path):  # noqa: PTH113 - Path's own raises on a folder that may not be read.
             settings = settings.with_file(path.absolute())
-    return settings.under(dict(_from_variables()), lambda key: f"SLURMKIT_{key.upper()}")
+    return settings.with_variables()
 
 
 def get(key: str) -> Any:
-    """One setting, or None."""
-    return load().values.get(key) or None
+    """One setting, or None. In a job only variables count, so that an edited file cannot reach it."""
+    found = Settings().with_variables() if SETTLED_VARIABLE in os.environ else load()
+    return found.values.get(key) or None
 
 
 def job_variables(job: Job) -> dict[str, str]:
@@ -159,4 +164,4 @@ def _quote_line(text: str, complaint: str) -> str:
     line = text.split("\n")[int(number[1]) - 1].strip() if number else ""
     if not line or is_secret_name(line.partition("=")[0].strip()):
         return ""
-    return f"\n  {redact_text(line)[:100]}"
+    return "\n  " + redact_text(line)[:100].replace("\xa0", "<no-break space>")

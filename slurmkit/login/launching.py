@@ -10,7 +10,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from slurmkit.core import calls, catalog, freezing, history, owners, values
+from slurmkit.core import calls, catalog, freezing, history, owners, requests, values
 from slurmkit.core.errors import SlurmkitError, say
 from slurmkit.core.files import write_json
 from slurmkit.core.job import Job, given
@@ -33,10 +33,10 @@ def launch(draft: Draft) -> list[RunDir]:
     """Prepare the runs and start them. If that fails, the directories that it made are gone again."""
     try:
         return _launch(draft)
-    except OSError as error:
+    except (OSError, UnicodeError) as error:
         raise SlurmkitError(
             f"cannot prepare {draft.tasks[0].run.path}: {error}",
-            "Check the free space and permissions there.",
+            "Check the space and permissions there, and that LANG is UTF-8.",
         ) from None
 
 
@@ -142,6 +142,7 @@ def _log_pattern(draft: Draft) -> str:
 def _record(task: Task, draft: Draft, script: Script, log: str) -> None:
     """For the run's owner to call, before the job can start."""
     run, workload = task.run, task.workload
+    requests.take(run, None)  # A request to stop that came too late for the last supervisor.
     if attempts := run.attempts():
         history.record_reopening(attempts[-1])
     keys: dict[str, Any] = {**given(task.job), "env": hide_secrets(dict(task.job.env or {}))}

@@ -9,10 +9,13 @@ from pathlib import Path
 
 import pytest
 from support import SLURMKIT, WORKERS, execute, slurmkit, wait_for
+from support.hub import safetensors
 from support.jobs import GATE, arrived, everything_in, sent
 from support.runs import fired, status, story
 
 from slurmkit import Job, Run, SlurmkitError, submit, sweep
+from slurmkit.core.hub import pinned
+from slurmkit.core.repos import parse_repo
 from slurmkit.login import sending
 
 
@@ -82,10 +85,29 @@ def test_what_could_never_start_is_refused_and_leaves_nothing(cluster):
     assert not Path("runs").exists()
 
 
-def test_a_model_that_cannot_be_had_stops_the_submission(cluster, hub):
+def test_models_are_fetched_and_pinned_or_stop_the_submission(cluster, hub):
     assert "org/absent" in slurmkit("submit", "--prefetch", "org/absent", "gate.py", expect=1).stderr
     assert not queue(cluster)
     assert not list(Path("runs").iterdir())
+
+    commit = hub.publish("org/weights", {"model.safetensors": safetensors("w")})
+    done = sent("--prefetch", "org/weights", "--array=0-1", "--hold", "gate.py")
+    assert [pinned(Path(run["run_dir"]), parse_repo("org/weights", "")) for run in done["runs"]] == [
+        commit
+    ] * 2
+
+
+def test_a_queued_job_runs_the_code_as_it_was_with_its_modules(cluster):
+    Path("t.py").write_text("import os, lib; open('out', 'w').write(lib.VALUE + os.environ['LOADED'])")
+    Path("lib.py").write_text("VALUE = 'old '")
+    env = os.environ | {"BASH_FUNC_module%%": '() { export LOADED="$*"; }', "SLURMKIT_MODULES": "cuda/12 gcc"}
+    done = sent("--hold", "t.py", env=env)
+    Path("lib.py").write_text("VALUE = 'new '")
+    Path("t.py").unlink()
+    Path("slurmkit.toml").write_text("not = valid = toml")
+    cluster.slurm("scontrol", "release", done["job_id"])
+    assert cluster.wait_for_end(done["job_id"])["JobState"] == "COMPLETED"
+    assert Path("out").read_text() == "old load cuda/12 gcc"
 
 
 def test_a_partition_that_is_down_is_only_warned_of(cluster):
