@@ -205,7 +205,7 @@ def with_torch():
     group = dist.new_group(backend="gloo")
     for name, cached, saves in (
         ("defaults", False, min(2, args.peer_saves)),
-        ("tuned", True, args.peer_saves * 2),
+        ("tuned", True, args.peer_saves + 1),
     ):
         writer = dcp.FileSystemWriter(folder / "theirs", cache_staged_state_dict=cached)
 
@@ -221,7 +221,7 @@ def with_torch():
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", help="where to write; by default the temporary folder")
-    parser.add_argument("--saves", type=int, default=6)
+    parser.add_argument("--saves", type=int, default=10)
     parser.add_argument("--peer-saves", type=int, default=2)
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
     parser.add_argument("--parts", nargs="+", default=["deepspeed", "torch", "decoupled"])

@@ -51,7 +51,7 @@ def lay_out(state: Any) -> Layout | None:
                     storages.setdefault(key[2], getattr(value, "_untyped_storage", value))
                 return key
 
-            cls.persistent_id = identify_and_note  # type: ignore[method-assign, assignment]
+            cls.persistent_id = identify_and_note  # type: ignore[method-assign]
 
     module: Any = ModuleType("pickle")
     module.Pickler = Pickler

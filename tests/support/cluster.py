@@ -21,7 +21,7 @@ class Cluster:
             reason = "the Slurm tests start their own cluster, which needs root: run `sudo make test`"
             (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
         settings = {"LAB_CONF": conf, "LAB_CRED_EXPIRE": str(hold_s), "LAB_ACCOUNTING": str(int(accounting))}
-        for self.number in random.SystemRandom().sample(range(10, 250), 20):  # noqa: B020
+        for self.number in random.SystemRandom().sample(range(10, 250), 20):
             started = execute(LAB, "up", self.number, env=os.environ | settings, expect=None)
             if started.returncode != LAB_EXISTS:
                 break

@@ -62,7 +62,7 @@ def test_a_node_is_lost_only_when_others_are_heard():
 
 def dump(*files, stopped=False):
     frames = "".join(f'  File "{file}", line 1 in f\n' for file in files)
-    text = f'Thread 0x2 (most recent call first):\n  File "other.py", line 1 in f\n\nCurrent thread 0x1:\n{frames}'
+    text = f'Thread 0x2:\n  File "other.py", line 1 in f\n\nCurrent thread 0x1:\n{frames}'
     return {"stopped": stopped, "step": 4, "dump": text if files else ""}
 
 
