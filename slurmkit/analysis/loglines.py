@@ -12,11 +12,15 @@ LONGEST_LINE = 4000
 _COLOUR = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]")
 _STAMP = r"(\d{4})[-/](\d\d)[-/](\d\d)[T ](\d\d):(\d\d):(\d\d)(?:[.,](\d{1,9}))?"
 _TIME = re.compile(rf"(?:{_STAMP})|(\d\d)/(\d\d)/(\d{{4}}) (\d\d):(\d\d):(\d\d)")
+_CLOCK = (
+    rf"(?:\[?(?:{_STAMP}(?:Z|[+-]\d\d:?\d\d)?|(?:[A-Z][a-z]{{2}} +\d+ )?\d\d:\d\d:\d\d(?:\.\d+)?)\]?:? )?"
+)
+_HOST = r"(?!slurmstepd|srun|slurmkit|python)(?:[a-z][a-z.-]*\d[\w.-]*|\d+(?:\.\d+){3}|[\w.-]+(?=: \[rank))"
 _PREFIX = re.compile(
-    rf"(?:\[?{_STAMP}(?:Z|[+-]\d\d:?\d\d)?\]?:? )?"
-    r"(?:(?P<own>\d+|-)\| | *(?P<task>\d{1,6}): "
-    r"|(?!slurmstepd|srun|slurmkit|python)(?P<host>[a-z][a-z.-]*\d[\w.-]*): )?"
-    r"(?:\[[a-z]+\d+\]:(?=\[rank))?(?:\[rank(?P<rank>\d+)\]: ?|\[[a-z]+\d+\]:)?"
+    _CLOCK
+    + rf"(?:(?P<own>\d+|-)\| | *(?P<task>\d{{1,6}}): |(?P<host>{_HOST}): )?"
+    + _CLOCK
+    + r"(?:\[[a-z]+\d+\]:(?=\[rank))?(?:\[rank(?P<rank>\d+)\]: ?|\[[a-z]+\d+\]:)?"
 )
 
 

@@ -26,6 +26,9 @@ def test_a_run_does_not_start_on_a_machine_that_fails_the_check(monkeypatch):
     )
     assert "GLOO_SOCKET_IFNAME=absent0 names no interface that is up" in done.stderr
     assert not Path("ran").exists()
+    found = json.loads(slurmkit("diagnose", "run", "--json", expect=1).stdout)
+    assert found["cause"] == "node-check" and "absent0" in found["evidence"][0]
+    assert f"--exclude={found['node']}" in found["fix"]
     monkeypatch.delenv("GLOO_SOCKET_IFNAME")
     slurmkit("run", "--check-nodes", "--run-dir", "run", "--launcher", "exec", "touch", "ran")
     assert runs.story() == ["not-launched pause", "finished finish"]

@@ -32,6 +32,7 @@ TIMEOUT = (
     "[rank0]:[E205 16:13:52.1 ProcessGroupNCCL.cpp:616] [Rank 0] Watchdog caught collective operation timeout: "
     "WorkNCCL(SeqNum=7, OpType=ALLREDUCE, NumelIn=1, NumelOut=1, Timeout(ms)=600000) ran for 600012 milliseconds"
 )
+TOO_MANY = "HfHubHTTPError: 429 Client Error: Too Many Requests for url: https://huggingface.co"
 JIT = "Using /scratch/ext/py311_cu124 as PyTorch extensions root..."
 PEER = "RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer [10.0.0.2]:4012"
 
@@ -66,6 +67,12 @@ def test_recorded_failures(name):
     assert case.fix in (found.fix or "")
     assert case.rank in (None, found.rank) and case.node in (None, found.node)
     assert bool(found.evidence) == bool(case.cause)
+
+
+def test_a_cuda_oom_recorded_on_an_h200():
+    found = diagnose_logs([LogFile(LOGS / "gpu-oom.log")])
+    assert found.cause == "gpu-oom" and 'plain.py", line 4' in found.evidence[0]
+    assert found.fix.startswith("It wanted 610.35 GiB with 139.03 GiB of 139.80 GiB free. Lower the batch")
 
 
 LINES = [
@@ -112,6 +119,24 @@ LINES = [
     ("environment", "CondaError: Run 'conda init' before 'conda activate'", ""),
     ("environment", "/var/spool/slurmd/job7/slurm_script: line 9: torchrun: command not found", "find torchrun"),
     ("python-error", traceback("mylib.Oops: no"), "Oops at /p/train.py:9"),
+    ("python-error", '  File "/p/t.py", line 3\n    def f(:\n          ^\nSyntaxError: invalid syntax\n', "SyntaxError at /p/t.py:3"),
+    ("cancelled", ended().replace(":00 ", ":00+01:00 "), ""),
+    ("host-oom", "Feb  5 16:03:52 n7 kernel: Memory cgroup out of memory: Killed process 123 (python)", ""),
+    ("killed", "+ exit 137", ""),
+    ("killed", "Command exited with code 137", ""),
+    ("killed", "Killed\n", ""),
+    ("killed", traceback("torch.multiprocessing.spawn.ProcessExitedException: process 0 terminated with signal SIGKILL"), ""),
+    ("segfault", traceback("subprocess.CalledProcessError: Command 'x' died with <Signals.SIGSEGV: 11>."), ""),
+    ("unhandled-signal", "Job exited with code 138", ""),
+    ("gpu-oom", "CUDA out of memory. Tried to allocate 20.00 MiB (GPU 0; 39.59 GiB total capacity; 10.19 MiB free; 37.9 GiB reserved)", "10.19 MiB of 39.59 GiB"),
+    ("port-in-use", traceback("RuntimeError: Address already in use"), ""),
+    ("offline-miss", traceback("OSError: We couldn't connect to the hub, and it looks like gpt2 is not the path to a directory"), "prefetch gpt2"),
+    ("offline-miss", traceback("OfflineModeIsEnabled: Cannot reach https://huggingface.co/api/models/org/m: offline mode is enabled."), "prefetch org/m"),
+    ("offline-miss", traceback("OfflineModeIsEnabled: Cannot reach https://huggingface.co/api/datasets/org/d/revision/main: offline mode"), "--dataset org/d"),
+    ("hub-access", traceback(f"{TOO_MANY}/api/datasets/org/d/tree/main"), "prefetch --dataset org/d`"),
+    ("hub-access", traceback(f"{TOO_MANY}/gpt2/resolve/main/x") + "\nThe above exception was the direct cause of\n\n" + traceback("OSError: We couldn't connect to it"), "prefetch gpt2`"),
+    ("environment", "CommandNotFoundError: Your shell has not been properly configured to use 'conda activate'.", "conda.sh"),
+    ("environment", "python: can't open file '/p/t.py': [Errno 2] No such file or directory", "could not open /p/t.py."),
 ]  # fmt: skip
 
 
@@ -144,6 +169,10 @@ HEALTHY = {
     "finished": traceback("ValueError: logged") + "Training completed\n",
     "compiled": f"{JIT}\nLoading extension module cpu_adam...\n",
     "prose": steps(3) + "sample: the Evicted tenants of Xid street\n--foo and --bar are mutually exclusive\n",
+    "traced by set -x": "+ grep -q 'CUDA out of memory' old.log\n",
+    "counted in epochs": "line 1: module: command not found\nEpoch 1/3 loss=0.52\n",
+    "another agent is the host": "[E socket.cpp:462] The server socket has failed to listen on any\n"
+    + steps(1),
     "empty": "",
 }
 
@@ -170,6 +199,7 @@ ORDER = {
     "a fragment in source code": (traceback("KeyError: 1").replace("work()", "check('CUDA out of memory')"), "python-error", None),
     "a warning at every step": ("".join(f"WARNING Stale file handle\n{steps(1, n)}" for n in range(99)) + traceback("OSError: Stale file handle"), "file-system", None),
     "a warning comes just before": ("WARNING: slow tokenizer\n" + traceback("KeyError: 1"), "python-error", None),
+    "a traceback is cut short": ("[rank0]: Traceback (most recent call last):\n" + traceback(OOM, "[rank1]: "), "gpu-oom", 1),
     "echoes alone": (traceback(PEER) + "srun: Job step aborted", None, None),
 }  # fmt: skip
 
@@ -179,6 +209,23 @@ def test_the_first_real_cause_wins(text, cause, rank):
     found = diagnosed(steps(5) + text)
     assert (found.cause, found.rank) == (cause, rank)
     assert found.evidence
+
+
+@pytest.mark.parametrize(
+    ("prefix", "rank", "node"),
+    [
+        ("worker: ", None, "worker"),
+        ("10.0.0.2: ", None, "10.0.0.2"),
+        ("GPU-A: [rank3]: ", 3, "GPU-A"),
+        ("[16:03:52] [rank3]: ", 3, None),
+        ("Feb 05 16:03:52 ", None, None),
+        ("3: 2026-02-05 16:03:52 ", 3, None),
+        ("[1,3]<stderr>:", None, None),
+    ],
+)
+def test_a_traceback_is_read_behind_any_prefix(prefix, rank, node):
+    found = diagnosed(traceback("KeyError: 1", prefix))
+    assert (found.fix, found.rank, found.node) == ("Fix the KeyError at /p/train.py:9.", rank, node)
 
 
 def test_the_cause_may_be_in_another_file():

@@ -28,7 +28,8 @@ class Signatures:
         self.causes: dict[str, Cause] = {name: Cause(**fields) for name, fields in data["causes"].items()}
         sources = {name: any_of(cause.patterns) for name, cause in self.causes.items() if cause.patterns}
         sources |= {mark: any_of(data[mark]) for mark in _MARKS}
-        sources["traceback"] = r"Traceback \(most recent call last\)"
+        # A syntax error in the script itself has no heading, only a frame that is in no function.
+        sources["traceback"] = r'Traceback \(most recent call last\)|  File "[^"]+", line \d+\r?$'
         self.patterns = {name: compile_pattern(source) for name, source in sources.items()}
         self.sieve = Sieve(sources)
 

@@ -27,7 +27,7 @@ _BY_WARNING = {
     "preempted": "preempted",
     "terminated": "cancelled",
 }
-_STACK_LINES = 8
+_MOST_LINES = 8
 
 
 def diagnose_attempt(
@@ -98,6 +98,9 @@ def _find(
 ) -> Finding | None:
     node = _node_of(outcome.rank, events) or (outcome.nodes[0] if len(outcome.nodes) == 1 else None)
     told = Finding("", 0, [outcome.detail], str(folder.events), outcome.rank, node)
+    if refused := events.get("check", {}).get("failed"):
+        reasons = [f"{one['node']}: {reason}" for one in refused for reason in one["reasons"]]
+        return replace(told, cause="node-check", evidence=reasons[:_MOST_LINES], node=",".join(outcome.nodes))
     if outcome.end == End.NODE_LOST:
         return replace(told, cause="node-failure", node=",".join(outcome.nodes))
     if outcome.end == End.HUNG:
@@ -131,7 +134,7 @@ def _hang(told: Finding, folder: AttemptDir, events: dict[str, Event], scans: li
             groups.append([line])
     groups.sort(key=lambda lines: lines[0].partition(", after step")[0] not in told.evidence[0])
     odd, others = (
-        groups[0][:_STACK_LINES] if groups else [],
+        groups[0][:_MOST_LINES] if groups else [],
         [line for lines in groups[1:3] for line in lines[:2]],
     )
     told = replace(

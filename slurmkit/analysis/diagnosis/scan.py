@@ -29,15 +29,14 @@ _TAIL_LINES = 40
 _SURVIVED = re.compile(r"(?<!NCCL )\bWARN(ING)?\b|Warning\b|^\[?W\d{3}|[Rr]etrying|[Ww]ill retry")
 _IGNORED_TRACEBACK = re.compile(r"Exception ignored|--- Logging error ---")
 _TORCHRUNS_COPY = re.compile(r" +(traceback : )?Traceback")
+_SHELL_TRACE = re.compile(r"\++ (?!exit )")
 _FROM_SLURM = re.compile(r"(\[[\dT:.-]+\] )?(srun|slurmstepd\S*|error|slurmkit):|$")
 _SRUN_TASKS = re.compile(rb"srun: error: ([\w.-]+): tasks? (\d{1,6})(?:-(\d{1,6}))?")
 _TORCHRUN_RANK = re.compile(
     rb"host {6}: ([\w.-]+)\r?\n[^\n]{0,60}?rank {6}: (\d{1,9})[^\n]*\n[^\n]{0,60}?exitcode  : (-?\d+)"
 )
 _NCCL_HOST = re.compile(r"\b([a-zA-Z][\w.-]*):\d+:\d+ \[\d+\]")
-_NAMED_HOST = re.compile(
-    r"^srun: error: ([\w.-]+): task|^slurmstepd-([\w.-]+):|^\w{3} +\d+ [\d:]{8} ([\w.-]+) kernel"
-)
+_NAMED_HOST = re.compile(r"^srun: error: ([\w.-]+): task|^slurmstepd-([\w.-]+):|^([\w.-]+) kernel: ")
 _NAMED_RANK = re.compile(r"[\[ ]Rank (\d{1,9})\]|\brank (\d{1,9}) on ([\w.-]+)")
 
 
@@ -153,6 +152,8 @@ class _Scanner:
         return next((one.body for one in earlier if one.speaker == line.speaker), "")
 
     def _is_code(self, line: Line, start: int) -> bool:
+        if _SHELL_TRACE.match(line.body):
+            return True
         return line.body.startswith("  ") and self._before(line, start).lstrip().startswith('File "')
 
     def _add_traceback(self, first: Line, start: int) -> None:
@@ -169,6 +170,9 @@ class _Scanner:
             ):
                 cause, told = named, [line] if line in trace.raised else [*told, line]
                 break
+        refusals = [line for line in trace.raised if self.known.classify(line.body) == "hub-access"]
+        if cause == "offline-miss" and refusals:  # transformers rewords a refusal as a failure to connect.
+            cause, told = "hub-access", refusals[:1]
         if cause is None and self.known.has(ECHO, last):
             cause = ECHO
         elif self.counts["errors"] >= _MOST_HITS:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from slurmkit.analysis.loglines import LONGEST_LINE, Line, parse_line
 
@@ -12,6 +12,7 @@ _NEXT_LINE = re.compile(rb"[\r\n]([^\r\n]+)")
 _FRAME = re.compile(r'\s+File "(?P<file>.+)", line (?P<line>\d+)')
 _EXCEPTION = re.compile(r"(?:[\w<>]+\.)*(?P<name>_?[A-Z]\w*|error|timeout|gaierror)(?::|$)")
 _SURELY_EXCEPTION = re.compile(r"Error|Exception|Interrupt|Iteration|Exit|Failed|NotFound")
+_HOST_LABEL = re.compile(r"([a-z][\w.-]*): ")
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
 _LIBRARY = re.compile(r"(site|dist)-packages/|/lib/python\d|^<|/slurmkit/(train|compute|core)/|/bin/")
 
@@ -35,12 +36,22 @@ def _lines_of(speaker: Line, text: bytes, start: int) -> Iterator[Line]:
             yield line
 
 
-def _speaker(first: Line, text: bytes, start: int) -> Line:
-    """A progress bar that left its line unfinished hides the label, and then the first frame has it."""
-    if first.body.startswith("Traceback"):
-        return first
-    lines = (parse_line(found[1]) for found in _NEXT_LINE.finditer(text, start, start + 2 * LONGEST_LINE))
-    return next((line for line in lines if _FRAME.match(line.body)), first)
+def _own_lines(first: Line, text: bytes, start: int) -> Iterator[Line]:
+    """Those of the traceback's process, whatever stands before its heading."""
+    lead, heading, _ = first.body.partition("Traceback (most")
+    if not heading:
+        yield first
+    if not (heading and lead):
+        yield from _lines_of(first, text, start)
+        return
+    near = [parse_line(found[1]) for found in _NEXT_LINE.finditer(text, start, start + 2 * LONGEST_LINE)]
+    if any(line.body.startswith(f"{lead}  File ") for line in near):  # A label of an unknown kind.
+        host = found[1] if (found := _HOST_LABEL.fullmatch(lead)) else first.host
+        for line in _lines_of(first, text, start):
+            if line.body.startswith(lead):
+                yield replace(line, body=line.body.removeprefix(lead), host=host)
+    else:  # A progress bar that left its line unfinished hides the label, and the first frame has it.
+        yield from _lines_of(next((line for line in near if _FRAME.match(line.body)), first), text, start)
 
 
 def read_traceback(first: Line, text: bytes, start: int) -> Traceback:
@@ -50,7 +61,7 @@ def read_traceback(first: Line, text: bytes, start: int) -> Traceback:
     frame: list[Line] = []
     place = name = None
     in_frames, own, wants_source, strays = True, False, False, 0
-    for line in _lines_of(_speaker(first, text, start), text, start):
+    for line in _own_lines(first, text, start):
         if not line.body:
             continue
         if line.body.startswith(_CHAINED):

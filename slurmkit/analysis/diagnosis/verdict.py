@@ -104,7 +104,8 @@ def _strength(finding: Finding, others: Sequence[Finding]) -> int:
             word in finding.evidence[-1]
             for word in ("NCCL", "DistBackendError", "DistNetworkError", "exited unexpectedly")
         )
-        return 4 if vague else 0
+        cut_short = finding.cause == "python-error" and "exception" not in finding.figures
+        return 4 if vague else int(cut_short)
     order = {
         "node-failure": 1,
         "preempted": 1,
