@@ -21,8 +21,11 @@ _MODULES = {
     "torch.distributed.launch": "torchrun",
     "deepspeed.launcher.runner": "deepspeed",
     "accelerate.commands.launch": "accelerate",
+    "slurmkit": "slurmkit",
 }
 _SUBCOMMANDS = {"accelerate": "launch", "slurmkit": "run"}
+# argparse takes any abbreviation, and these are the ones that people write.
+_LAUNCHER_ALIASES = {"H": "hostfile", "nnode": "nnodes", "nproc": "nproc-per-node"}
 _LAUNCHER_FLAGS = re.split(
     r"\s+",
     """m bind-cores-to-rank cpu debug force-multi module multi-gpu no-local-rank no-python no-ssh
@@ -41,7 +44,7 @@ class Call:
     @property
     def options(self) -> Options:
         """A launcher's own options, which end at the script's name."""
-        return parse_options(self.arguments, _LAUNCHER_FLAGS, {"H": "hostfile"})
+        return parse_options(self.arguments, _LAUNCHER_FLAGS, _LAUNCHER_ALIASES)
 
 
 def unwrap(words: Sequence[str]) -> Call:
@@ -76,7 +79,9 @@ def _launcher(program: str, arguments: tuple[str, ...]) -> tuple[str, tuple[str,
     if program == "python":
         options = [word for word in arguments[:3] if word == "-m" or not word.startswith("-")]
         if options[:1] == ["-m"] and options[1:] and options[1] in _MODULES:
-            return _MODULES[options[1]], arguments[arguments.index(options[1]) + 1 :]
+            program, arguments = _MODULES[options[1]], arguments[arguments.index(options[1]) + 1 :]
+            if program != "slurmkit":  # Only its module takes a subcommand.
+                return program, arguments
     if subcommand := _SUBCOMMANDS.get(program):
         launches = arguments[:1] == (subcommand,)
         return (program, arguments[1:]) if launches else (f"{program} {''.join(arguments[:1])}", ())

@@ -11,7 +11,7 @@ from slurmkit.core.errors import UsageError
 from slurmkit.core.secrets import redact_text
 from slurmkit.core.units import format_duration, parse_time_limit
 
-_LOOKALIKE = re.compile(r"\s*#\s*SBATCH\s+-|#(?i:sbatch)\s+-\S+(\s+\w+)?\s*(#|$)")
+_LOOKALIKE = re.compile(r"\s*#\s*SB(ATCH|TACH|ACTH)\s+-|#(?i:sbatch)\s+-\S+(\s+\w+)?\s*(#|$)")
 _FREE_TEXT = ("comment", "job-name", "mail-user", "export")
 _TO_DISABLE = "To switch it off on purpose, write ##SBATCH."
 

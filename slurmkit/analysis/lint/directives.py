@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from slurmkit.analysis.lint.options import Options, parse_options, whole_number
 
-_SHORT = {
+_ALIASES = {
     "A": "account",
     "D": "chdir",
     "G": "gpus",
@@ -21,6 +21,7 @@ _SHORT = {
     "q": "qos",
     "t": "time",
     "w": "nodelist",
+    "tasks-per-node": "ntasks-per-node",
 }
 _FLAGS = re.split(
     r"\s+",
@@ -33,11 +34,7 @@ _FLAGS = re.split(
 
 
 def parse_slurm_options(words: Sequence[str]) -> Options:
-    options = parse_options(words, _FLAGS, _SHORT)
-    if "tasks-per-node" in options:  # An older spelling that Slurm still accepts.
-        values = {**options.values, "ntasks-per-node": options.get("tasks-per-node")}
-        return Options(values, options.rest, options.partial)
-    return options
+    return parse_options(words, _FLAGS, _ALIASES)
 
 
 def directive_options(text: str) -> Options:

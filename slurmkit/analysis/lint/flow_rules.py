@@ -15,7 +15,7 @@ from slurmkit.analysis.lint.words import is_known, text_of
 
 _SEQUENCES = ("program", "compound_statement", "subshell", "do_group", "case_item")
 _CLAUSES = ("if_statement", "elif_clause", "else_clause")
-_ONLY_ACTIVATES = re.compile(r"activate|conda|bashrc|profile|modules?|lmod")
+_ENDS_WITH_A_VERDICT = re.compile(r"(^|\n)\s*(\[[^\n]*\]|test [^&|;\n]*|false)\s*$")
 
 
 class _Fate(Enum):
@@ -33,10 +33,16 @@ class _Ending:
 
 def hidden_exit_code(script: Script) -> Iterator[Finding]:
     main = script.main
-    if main is None or "ERR" in _traps(script):
+    if main is None or "ERR" in _traps(script) or _ENDS_WITH_A_VERDICT.search(script.code[-1000:]):
         return
     later = script.shell.commands[script.shell.commands.index(main) + 1 :]
     ending = _follow(main)
+    # A script that sets no shell options of its own may get `set -e` from a file that it sources.
+    inherits = not script.shell.named("set") and any(line < main.line for line in script.sourced_on)
+    severity = WARNING if inherits else ERROR
+    if ending.fate == _Fate.BACKGROUND and not later and "wait" not in script.code:
+        message = "nothing waits for this, so the job ends at once and Slurm records COMPLETED"
+        yield Finding(main.line, "hidden-exit-code", severity, message, "Remove the &.")
     if ending.fate == _Fate.BACKGROUND:
         waits = [one for one in later if one.words[0] == "wait"]
         if not (chosen := [one for one in waits if one.words[1:]]):
@@ -48,14 +54,13 @@ def hidden_exit_code(script: Script) -> Iterator[Finding]:
         main, ending = chosen[-1], _follow(chosen[-1])
     if ending.fate == _Fate.PIPED and "PIPESTATUS" not in script.code:
         message = "a pipeline returns its last command's exit code, so a failure here counts as success"
-        yield Finding(main.line, "hidden-exit-code", ERROR, message, "Put `set -eo pipefail` above it.")
+        yield Finding(main.line, "hidden-exit-code", severity, message, "Put `set -eo pipefail` above it.")
     elif ending.fate == _Fate.OVERWRITTEN and not _can_fail(later):
         message = "a later command replaces this one's exit code, so Slurm records a failure as COMPLETED"
         fix = 'Put `set -e` above it, or save code=$? right after it and end with exit "$code".'
         # The script may deal with a failure in a way of its own, or do its real work later.
         doubtful = "$?" in text_of(ending.by) or any(map(runs_other_code, later))
-        severity = WARNING if doubtful else ERROR
-        yield Finding(main.line, "hidden-exit-code", severity, message, fix)
+        yield Finding(main.line, "hidden-exit-code", WARNING if doubtful else severity, message, fix)
 
 
 def _can_fail(commands: list[Command]) -> bool:
@@ -136,6 +141,10 @@ def _runs_in_background(command: Command) -> bool:
     return any(_is_in_background(one.node) for one in _callers(command))
 
 
+def _works_in_background(script: Script) -> bool:
+    return any(map(_runs_in_background, [*script.work, *filter(runs_other_code, script.shell.commands)]))
+
+
 def signal_unhandled(script: Script) -> Iterator[Finding]:
     request = re.fullmatch(r"(?:([A-Z]*):)?(\w+)(@.*)?", script.header.options.get("signal").upper())
     name = _signal_name(request[2]) if request else "USR1"
@@ -152,19 +161,15 @@ def signal_unhandled(script: Script) -> Iterator[Finding]:
     elif to_shell and not trap and not re.search(rf"\btrap\b.*{name}", script.code, re.IGNORECASE):
         message = f"nothing handles {name}, so the warning kills the script, and the job with it"
         fix = f"Start the launch with exec, or trap {name}, run the launch with & and wait for it."
-        sourced = [one for one in script.shell.named("source", ".") if not _only_activates(one)]
-        severity = WARNING if sourced else ERROR
+        unnamed = any(not is_known(one.words[-1]) for one in script.shell.named("trap"))
+        severity = WARNING if script.sourced_on or unnamed or "EXIT" in _traps(script) else ERROR
         yield Finding(script.header.lines["signal"], "signal-unhandled", severity, message, fix)
-    elif trap and main and (acts or to_shell) and not any(map(_runs_in_background, script.work)):
+    elif trap and main and (acts or to_shell) and not _works_in_background(script):
         message = f"bash holds back the trap on line {trap.line} until this command ends, which is too late"
         if not acts:
             message = f"line {trap.line} makes the shell ignore {name}, so this command never hears of it"
         fix = 'Start it with exec, or run it with & and then wait "$!".'
         yield Finding(main.line, "signal-unhandled", ERROR if to_shell else WARNING, message, fix)
-
-
-def _only_activates(command: Command) -> bool:
-    return bool(_ONLY_ACTIVATES.search("".join(command.words[1:2])))
 
 
 def _traps(script: Script) -> dict[str, Command]:

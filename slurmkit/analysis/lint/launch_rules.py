@@ -71,6 +71,8 @@ def single_node_launch(script: Script) -> Iterator[Finding]:
             severity = WARNING if "standalone" in options or command.place.conditional else ERROR
             yield Finding(command.line, "single-node-launch", severity, message, fix)
     nodes, main = node_count(script.header.options) or 1, script.main
+    if "/job/hostfile" in script.code:  # DeepSpeed reads that one unasked.
+        return
     if nodes > 1 and main and not any(map(_reaches_out, [*script.work, *script.shell.named("ssh", "pdsh")])):
         message = f"{main.call.program} runs on the first node only, and the job has {nodes}"
         fix = "Start it with srun, or use `slurmkit run`, which reaches every node."
@@ -110,8 +112,9 @@ def gpu_override(script: Script) -> Iterator[Finding]:
         return
     danger = "on a shared node, ranks can land on another job's GPUs"
     for command in script.launchers:
-        if command.call.program == "deepspeed" and "num-gpus" in command.call.options:
-            message = f"--num_gpus makes DeepSpeed replace Slurm's CUDA_VISIBLE_DEVICES: {danger}"
+        chosen = [name for name in ("num_gpus", "include") if name.replace("_", "-") in command.call.options]
+        if command.call.program == "deepspeed" and chosen:
+            message = f"--{chosen[0]} makes DeepSpeed replace Slurm's CUDA_VISIBLE_DEVICES: {danger}"
             fix = "Use `slurmkit run --launcher deepspeed`, or take whole nodes with --exclusive."
             yield Finding(command.line, "gpu-override", WARNING, message, fix)
     for one in script.shell.assignments:
@@ -121,18 +124,21 @@ def gpu_override(script: Script) -> Iterator[Finding]:
 
 
 def gpu_count(script: Script) -> Iterator[Finding]:
-    gpus = gpus_per_node(script.header.options)
+    job = script.header.options
+    gpus = gpus_per_node(job) or (None if "nodes" in job else job.count("gpus"))
     for command in script.launchers:
         options = command.call.options
         ranks = options.count(*_RANKS_PER_NODE)
-        if node_count(script.header.options) == 1:
+        if node_count(job) == 1:
             ranks = ranks or options.count("num-processes")
         if not gpus or not ranks or ranks == gpus:
             continue
         message = f"this starts {ranks} ranks a node, and the job asks for {gpus} GPUs a node"
         fix = "Make them agree, or pass $SLURM_GPUS_ON_NODE."
         if ranks > gpus:  # An exclusive job gets all of a node's GPUs, whatever it asks for.
-            severity = WARNING if script.exclusive or command.place.conditional else ERROR
+            set_on = [one.line for one in script.shell.assignments if one.value == str(ranks)]
+            replaced = any(max(set_on, default=line) < line < command.line for line in script.sourced_on)
+            severity = WARNING if script.exclusive or command.place.conditional or replaced else ERROR
             yield Finding(command.line, "gpu-count", severity, message, fix)
         elif len(script.work) == 1 and _tasks_per_node(script, command) == 1:
             yield Finding(command.line, "gpu-count", WARNING, f"{message}, so some stay idle", fix)

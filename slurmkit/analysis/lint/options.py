@@ -26,7 +26,7 @@ def whole_number(text: str) -> int | None:
     return int(text) if text.isascii() and text.isdigit() and len(text) < 10 else None
 
 
-def parse_options(words: Sequence[str], flags: Collection[str], short: Mapping[str, str]) -> Options:
+def parse_options(words: Sequence[str], flags: Collection[str], aliases: Mapping[str, str]) -> Options:
     """Every option takes a value, except `flags` and one that is followed by another option."""
     values: dict[str, str] = {}
     partial, index = False, 0
@@ -39,9 +39,9 @@ def parse_options(words: Sequence[str], flags: Collection[str], short: Mapping[s
             continue
         if word.startswith("--"):
             name, attached, value = word[2:].partition("=")
-            name = name.replace("_", "-")
+            name = aliases.get(name, name).replace("_", "-")
         else:
-            name, attached, value = short.get(word[1:2], word[1:2]), word[2:], word[2:]
+            name, attached, value = aliases.get(word[1:2], word[1:2]), word[2:], word[2:]
         if not attached and name not in flags and index < len(words) and not words[index].startswith("-"):
             value, index = words[index], index + 1
         values[name] = value

@@ -15,6 +15,7 @@ _CHORES = re.compile(
     "cat|cd|chmod|cp|date|df|echo|env|export|find|free|hostname|ln|ls|mkdir|mv|nvidia-smi|pip|printenv|printf"
     "|rm|rocm-smi|rsync|set|sleep|source|tar|tee|touch|true|ulimit|unzip|which"
 )
+_ONLY_ACTIVATES = re.compile(r"activate|conda|bashrc|profile|modules?|lmod")
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,12 @@ class Script:
     @property
     def exclusive(self) -> bool:
         return "exclusive" in self.header.options
+
+    @cached_property
+    def sourced_on(self) -> list[int]:
+        """The lines that read in a file, which may hold a trap, a `set -e` or new values."""
+        commands = self.shell.named("source", ".")
+        return [one.line for one in commands if not _ONLY_ACTIVATES.search("".join(one.words[1:2]))]
 
     def sets(self, pattern: str) -> bool:
         return any(re.fullmatch(pattern, one.name) for one in self.shell.assignments)

@@ -108,6 +108,8 @@ class _Reader:
             for child in node.children[1:]:
                 self._visit(child, replace(place, conditional=True))
             self.variables = merge(before_right, self.variables)
+        elif node.type in ("compound_statement", "test_command") and node.children[0].type == "((":
+            self._forget(r"(\w+)\s*(?:[-+*/%]?=(?!=)|\+\+|--)", node)
         elif node.type == "command":
             self._command(node, line, place)
         else:
@@ -127,14 +129,17 @@ class _Reader:
         before = dict(self.variables)
         if node.type.endswith(("for_statement", "while_statement")):
             # A later turn of the loop sees what an earlier one assigned.
-            for name in re.findall(r"(\w+)(?:\+?=|\+\+| in\b)", text_of(node)):
-                self.variables.pop(name, None)
+            self._forget(r"(\w+)(?:\+?=|\+\+| in\b)", node)
         after = before
         for child in node.children:
             if child.type in ("elif_clause", "else_clause"):
                 after, self.variables = merge(after, self.variables), dict(before)
             self._visit(child, place)
         self.variables = merge(after, self.variables)
+
+    def _forget(self, assigned: str, node: Node) -> None:
+        for name in re.findall(assigned, text_of(node)):
+            self.variables.pop(name, None)
 
     def _expander(self, place: Place) -> Expander:
         return Expander(self.variables, in_step=bool(place.caller and place.caller.call.srun))
@@ -182,6 +187,7 @@ class _Reader:
         place = replace(command.place, caller=command, depth=command.place.depth + 1)
         if body := self.functions.get(command.words[0]):
             self._visit(body, replace(place, line=None))
+            self._forget(r"\blocal +(?:-\w+ +)?(\w+)", body)
             return True
         if command.words[0] == "eval":
             self.read(" ".join(command.words[1:]), replace(place, line=command.line))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from slurmkit.analysis.lint.findings import ERROR, WARNING, Finding
 from slurmkit.analysis.lint.script import Script
 from slurmkit.analysis.lint.shell import Command
-from slurmkit.analysis.lint.words import is_known
+from slurmkit.analysis.lint.words import is_known, text_of
 from slurmkit.core.secrets import is_secret_name, redact_text
 
 _DEAD_SETTINGS = {
@@ -60,6 +60,8 @@ def secret(script: Script) -> Iterator[Finding]:
         if is_secret_name(name) and value and is_known(value) and not _PLACEHOLDER.search(value):
             random_looking = len(value) >= 16 and re.search(r"\d", value) and re.search("[a-zA-Z]", value)
             found[line] = (ERROR if random_looking else WARNING, f"the value of {name}")
+        elif re.search(r"(?i)(^|_)(key|token)$", name) and re.fullmatch(r"[0-9a-f]{32,}", value):
+            found[line] = (WARNING, f"the value of {name}")  # It may be a mere checksum.
     for line, text in enumerate(script.lines, 1):
         for word in re.split(r"""[\s"'=]+""", text):
             if redact_text(word) != word and not re.search(r"[$<{]", word):
@@ -68,12 +70,19 @@ def secret(script: Script) -> Iterator[Finding]:
     for line, (severity, what) in found.items():
         yield Finding(line, "secret", severity, f"{what} is written in the script", _KEEP_IT_OUT)
     for command in script.shell.commands:
-        statement = command.node.parent
-        to_log = statement and statement.type not in ("pipeline", "redirected_statement")
-        if command.words in (("printenv",), ("env",)) and to_log and not command.place.captured:
-            message = f"{command.words[0]} writes every variable to the log, tokens included"
+        if _prints_environment(command):
+            message = f"{command.call.program} writes every variable to the log, tokens included"
             fix = "Print only what you need: printenv | grep -E '^(SLURM|NCCL)_'"
             yield Finding(command.line, "secret", WARNING, message, fix)
+
+
+def _prints_environment(command: Command) -> bool:
+    if command.call.program not in ("printenv", "env") or command.call.arguments or command.place.captured:
+        return False
+    statement = command.node.parent
+    if statement and re.fullmatch(r"[^|;\n]*\|\s*sort", text_of(statement)):
+        statement = statement.parent
+    return bool(statement and statement.type not in ("pipeline", "redirected_statement"))
 
 
 def _named_values(script: Script) -> Iterator[tuple[int, str, str]]:
@@ -82,6 +91,9 @@ def _named_values(script: Script) -> Iterator[tuple[int, str, str]]:
             yield one.line, one.name, one.value
     assigned = {one.value for one in script.shell.assignments}
     for command in script.shell.commands:
+        if command.words[:2] == ("wandb", "login"):
+            keys = (word for word in command.words[2:] if word.isalnum() and word not in assigned)
+            yield from ((command.line, "WANDB_API_KEY", key) for key in keys)
         for word, following in zip(command.words, [*command.words[1:], ""], strict=True):
             name, equals, value = word.partition("=")
             value = value if equals else following
