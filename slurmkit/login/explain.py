@@ -184,7 +184,8 @@ def _add_causes(record: Record, job: Foreign) -> None:
             continue
         story.ending = "cut-off" if story.ending == "cut-off" else "crashed"
         story.detail = f"{found.cause}: {found.summary}"
-        if found.node and found.cause in ("node-failure", "gpu-fault"):
+        listed = (one["node"] for one in record.failed_nodes if one["attempt"] == number)
+        if found.node and found.cause in ("node-failure", "gpu-fault") and found.node not in listed:
             record.failed_nodes.append({"node": found.node, "reason": story.detail, "attempt": number})
         if is_last:
             record.result = "stopped" if found.cause == "cancelled" else "failed"

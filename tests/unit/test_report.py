@@ -130,6 +130,15 @@ def test_steps_are_redone_when_a_damaged_checkpoint_is_passed_over():
     assert run.attempt(20, "finished").report().redone_steps == 15
 
 
+@pytest.mark.parametrize(("end", "startup_s"), [("not-launched", 5), ("finished", 4)])
+def test_the_node_check_is_start_up_even_where_no_step_is_seen(end, startup_s):
+    run, folder = Acted(), AttemptDir(Path())
+    run.write(folder.events, "start", job_id="7", nodes=["n1"])
+    run.write(folder.events, "check", 4, seconds=4, failed=[])
+    run.write(folder.events, "end", 5, end=end, progress={})
+    assert summarise(read_run("run", [folder], [], None)).seconds["startup"] == startup_s
+
+
 def test_figures():
     found = Acted().attempt(15, "node-lost").attempt(20, "finished", queued_s=500).report()
     assert (found.nodes, found.gpus, found.step, found.step_time_s) == (2, 8, 30, STEP_S)
@@ -294,6 +303,20 @@ def test_an_earlier_logs_failure_is_not_the_result():
     found = reported([*BEFORE, "RuntimeError: CUDA out of memory\n"], AFTER)
     assert found.result == "finished"
     assert found.attempts[0]["reason"].startswith("gpu-oom")
+
+
+@pytest.mark.parametrize("after", [[], AFTER], ids=["the end", "came back"])
+def test_a_lost_node_is_listed_once(after):
+    found = reported([*BEFORE, "srun: error: Node failure on GPU7\n", *after])
+    assert [(one["node"], one["attempt"]) for one in found.failed_nodes] == [("GPU7", 1)]
+
+
+def test_one_line_does_not_tell_where_training_began():
+    assert reported(BEFORE[2:3]).attempts[0]["from_step"] is None
+
+
+def test_a_trainer_without_its_bar_still_gives_its_loss():
+    assert reported(["{'loss': 2.1, 'epoch': 0.1}\n", "{'loss': 1.9, 'epoch': 0.2}\n"]).loss == 1.9
 
 
 def test_a_log_that_failed_says_why():

@@ -21,10 +21,12 @@ def read_logs(name: str, logs: Sequence[LogFile], profiles: Sequence[Profile]) -
     readings = [read_marks(log, profile) for log in logs]
     facts = _facts(readings)
     stories: list[Story] = []
+    failed_nodes = []
     for group in _side_by_side(readings):
-        stories += [
-            _tell(marks, bool(profile and profile.progress_bar)) for marks in _attempts(_merged(group))
-        ]
+        for marks in _attempts(_merged(group)):
+            stories.append(_tell(marks, bool(profile and profile.progress_bar)))
+            for node in dict.fromkeys(mark.note for mark in marks if mark.kind == "lost"):
+                failed_nodes.append({"node": node, "reason": "Slurm lost it", "attempt": len(stories)})
         stories[-1].logs = [reading.log for reading in group]
     for story in stories:
         story.gpus = facts.get("gpus")
@@ -35,9 +37,8 @@ def read_logs(name: str, logs: Sequence[LogFile], profiles: Sequence[Profile]) -
     )
     if finished:
         last.ending = "finished"
-    return Record(
-        name, profile.name if profile else "unknown", stories, "finished" if finished else None, facts
-    )
+    source, result = profile.name if profile else "unknown", "finished" if finished else None
+    return Record(name, source, stories, result, facts, failed_nodes)
 
 
 def _facts(readings: Sequence[Reading]) -> dict[str, Any]:
@@ -47,6 +48,8 @@ def _facts(readings: Sequence[Reading]) -> dict[str, Any]:
             seen[name] += values
     facts: dict[str, Any] = {name: statistics.median(seen[name]) for name in _MEDIANS if seen[name]}
     facts |= {name: seen[name][-1] for name in _LATEST if seen[name]}
+    losses = (mark.value for one in readings[::-1] for mark in one.marks[::-1] if mark.kind == "loss")
+    facts["loss"] = next(losses, None)  # For a log that does not number its steps.
     facts["gpu_type"] = next((reading.gpu_type for reading in readings if reading.gpu_type), None)
     if counts := seen["gpus"] or seen["gpu_mesh"]:
         facts["gpus"] = int(counts[-1])
@@ -125,6 +128,8 @@ def _tell(marks: Sequence[Mark], progress_bar: bool) -> Story:
     if restored:
         story.resumed_from = restored.step
     _walk(story, marks, restored.t if restored and restored.note == "ready" else None)
+    if len(steps) == 1 and not restored and not progress_bar and story.resumed_from:
+        story.resumed_from = None  # One line does not tell how many steps it stands for.
     times = [mark.t for mark in marks if mark.t]
     if times and all(mark.t for mark in steps) and (steps or len(set(times)) > 1):
         story.start, story.end = min(times), max(times)
@@ -163,4 +168,4 @@ def _walk(story: Story, marks: Sequence[Mark], ready_at: float | None) -> None:
         elif mark.kind == "restore_s" and mark.t and mark.value and mark.value > 0 and not story.spans:
             story.spans.append(Span("restore", mark.t - mark.value, mark.value))
         elif mark.kind == "ended":
-            story.ending, story.detail = "cut-off", f"Slurm ended it: {mark.note}"
+            story.ending, story.detail = "cut-off", f"Slurm ended it: {mark.note.lower()}"

@@ -184,11 +184,12 @@ def _add_waits(story: Story, events: list[Event]) -> None:
             since = max(busy_until, stall["t"] - stall["quiet_s"])
             story.spans.append(Span("hung", since, max(0, story.end - since)))
     begun = [*(span.start for span in story.spans), *stepped]
-    if (
-        not begun and "steps" not in story.knows
-    ):  # A script whose steps cannot be seen may have done any work.
-        story.knows.discard("startup")
-        return
+    if not begun and "steps" not in story.knows and story.ending != End.NOT_LAUNCHED:
+        # A script whose steps cannot be seen may have done any work, from the end of the node check on.
+        begun = [event["t"] for event in events if event["event"] == "check"]
+        if not begun:
+            story.knows.discard("startup")
+            return
     story.spans.insert(0, Span("startup", story.start, max(0, min(begun, default=story.end) - story.start)))
 
 

@@ -23,6 +23,7 @@ from slurmkit.analysis.report.profiles import Profile
 from slurmkit.core.logfile import LogFile
 
 _SLURM_ENDS_IT = r"\*\*\* JOB \d+ ON \S+ CANCELLED AT \S+( DUE TO (?P<why>[A-Z ]+[A-Z]))?"
+_NODE_LOST = r"Node failure on (?P<why>[\w.-]+)"
 _EDGE_BYTES = 64 << 10
 
 
@@ -82,7 +83,7 @@ def _times(text: bytes, backwards: bool) -> Iterator[float]:
 
 class _Reader:
     def __init__(self, log: LogFile, profile: Profile | None) -> None:
-        marks = {**(profile.marks if profile else {}), "ended": _SLURM_ENDS_IT}
+        marks = {**(profile.marks if profile else {}), "ended": _SLURM_ENDS_IT, "lost": _NODE_LOST}
         sources = [*marks.items(), *(("", pattern) for pattern in (profile.figures if profile else ()))]
         self.patterns = [(kind, compile_pattern(source)) for kind, source in sources]
         self.sieve = Sieve({str(index): source for index, (_, source) in enumerate(sources)})
@@ -121,7 +122,7 @@ class _Reader:
             self.speaker = line.rank if self.speaker is None else self.speaker
             if line.rank != self.speaker:
                 return
-        self._add(kinds, values, timestamp(line.text), texts.get("why", "cancelled").lower())
+        self._add(kinds, values, timestamp(line.text), texts.get("why", "cancelled"))
 
     def _add(self, kinds: list[str], values: dict[str, float], at: float | None, why: str) -> None:
         marks = self.reading.marks

@@ -157,7 +157,7 @@ def summarise(record: Record) -> Report:
         source=record.source,
         result=record.result,
         step=next((story.last_step for story in reversed(stories) if story.last_step is not None), None),
-        loss=losses[max(losses)] if losses else None,
+        loss=losses[max(losses)] if losses else facts.get("loss"),
         runtime_s=spent.wall_s or (facts.get("runtime_s") if len(stories) == 1 else None),
         first_wait_s=facts.get("first_wait_s"),
         nodes=nodes,
