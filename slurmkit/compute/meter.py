@@ -5,7 +5,6 @@ import os
 import threading
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
 
 from slurmkit.core.events import EventLog
 from slurmkit.core.link import LinkDir, Stage
@@ -41,31 +40,10 @@ def host_bytes() -> int:
     return total
 
 
-def _gpu_reader() -> Callable[[], tuple[int, int]]:
-    """Reads the used and total bytes of the job's fullest GPU. Zeros where NVML cannot tell."""
-    import pynvml
+def _gpu_bytes() -> tuple[int, int]:
+    from slurmkit.compute import nvml  # Late, so that loading it does not delay the launch.
 
-    handles: list[Any] = []
-    with contextlib.suppress(pynvml.NVMLError):
-        pynvml.nvmlInit()
-        listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-        for name in listed.split(",") if listed else map(str, range(pynvml.nvmlDeviceGetCount())):
-            by_index = name.isdigit()
-            handles.append(
-                pynvml.nvmlDeviceGetHandleByIndex(int(name))
-                if by_index
-                else pynvml.nvmlDeviceGetHandleByUUID(name)
-            )
-
-    def read() -> tuple[int, int]:
-        with contextlib.suppress(pynvml.NVMLError):
-            return max(
-                ((one.used, one.total) for one in map(pynvml.nvmlDeviceGetMemoryInfo, handles)),
-                default=(0, 0),
-            )
-        return 0, 0
-
-    return read
+    return nvml.fullest_bytes()
 
 
 class Meter:
@@ -87,11 +65,10 @@ class Meter:
             self._counter.join(timeout=2)
 
     def _watch_memory(self, has_gpus: bool) -> None:
-        read_gpu = _gpu_reader() if has_gpus else lambda: (0, 0)
         host, gpu, pause_s = 0, (0, 0), _TICK_S
         while not self._closing.wait(pause_s):
             began, before = time.thread_time(), (host, gpu)
-            host, gpu = max(host, host_bytes()), max(gpu, read_gpu())
+            host, gpu = max(host, host_bytes()), max(gpu, _gpu_bytes()) if has_gpus else gpu
             pause_s = max(_MEMORY_EVERY_S, (time.thread_time() - began) / _MEMORY_DUTY if before[0] else 0)
             if (host, gpu) != before:
                 limits = {"host_limit_bytes": requested_bytes(os.environ), "gpu_limit_bytes": gpu[1] or None}

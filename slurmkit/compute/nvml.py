@@ -53,10 +53,26 @@ def labels(environ: Mapping[str, str] = os.environ) -> list[str]:
     return [label for label in wanted if label in indices or label.startswith(("GPU-", "MIG-"))]
 
 
-def handle(label: str) -> Any:
+def _handle(label: str) -> Any:
     if label.isdigit():
         return pynvml.nvmlDeviceGetHandleByIndex(int(label))
     return pynvml.nvmlDeviceGetHandleByUUID(label)
+
+
+def handles(environ: Mapping[str, str] = os.environ) -> list[Any]:
+    try:
+        return [_handle(label) for label in labels(environ)]
+    except pynvml.NVMLError as error:
+        raise Unavailable(error) from None
+
+
+def fullest_bytes() -> tuple[int, int]:
+    """The used and total memory of the fullest GPU. Zeros where NVML cannot tell."""
+    try:
+        memories = map(pynvml.nvmlDeviceGetMemoryInfo, handles())
+        return max(((one.used, one.total) for one in memories), default=(0, 0))
+    except (Unavailable, pynvml.NVMLError):
+        return 0, 0
 
 
 def health() -> list[Health]:
@@ -74,7 +90,7 @@ def _health(label: str) -> Health:
             raise
 
     try:
-        device = handle(label)
+        device = _handle(label)
         uncorrected = (pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC)
         _, _, pending, failed = ask(pynvml.nvmlDeviceGetRemappedRows) or (0, 0, 0, 0)
         # Its older name works with drivers before 535 too.

@@ -19,7 +19,8 @@ import psutil
 import pynvml
 
 from slurmkit.analysis.bottleneck import Gpu, NodeSample
-from slurmkit.compute import node
+from slurmkit.compute import node, nvml
+from slurmkit.compute.meter import requested_bytes
 from slurmkit.core.link import FOLDER_VARIABLE, LinkDir
 
 _LOOK_EVERY_S = 0.05
@@ -60,12 +61,7 @@ class Processes:
         return LinkDir(Path(self.environ[FOLDER_VARIABLE])).read_pulse(min(self.ranks)).stage
 
     def memory_limit_bytes(self) -> int:
-        def number(name: str) -> int:
-            return int(self.environ.get(name) or 0)
-
-        mib = number("SLURM_MEM_PER_NODE") or number("SLURM_MEM_PER_CPU") * number("SLURM_CPUS_ON_NODE")
-        mib = mib or number("SLURM_MEM_PER_GPU") * number("SLURM_GPUS_ON_NODE")
-        return mib * 2**20 or psutil.virtual_memory().total
+        return requested_bytes(self.environ) or psutil.virtual_memory().total
 
     def rss_bytes(self) -> int:
         """A forked worker shares most of its pages with its rank, so it counts with its own alone."""
@@ -112,14 +108,8 @@ class Gpus:
         if "SLURM_JOB_ID" in environ and not environ.get("SLURM_GPUS_ON_NODE"):
             return
         try:
-            pynvml.nvmlInit()
-            every = ",".join(map(str, range(pynvml.nvmlDeviceGetCount())))
-            for name in environ.get("CUDA_VISIBLE_DEVICES", every).split(","):
-                if name.isdigit():
-                    self.handles.append(pynvml.nvmlDeviceGetHandleByIndex(int(name)))
-                elif name.startswith(("GPU-", "MIG-")):
-                    self.handles.append(pynvml.nvmlDeviceGetHandleByUUID(name))
-        except pynvml.NVMLError as error:
+            self.handles = nvml.handles(environ)
+        except nvml.Unavailable as error:
             self.note = f"NVML: {error}"
 
     def look(self) -> None:

@@ -10,7 +10,6 @@ from slurmkit.core import settings, slurm
 from slurmkit.core.errors import SlurmkitError, SlurmUnavailable, say
 from slurmkit.core.files import read_json
 from slurmkit.core.job import Job
-from slurmkit.core.secrets import redact_command
 from slurmkit.login import environ, options, preflight, sending
 from slurmkit.login.script import Entry, Script, Writer, quote
 
@@ -60,8 +59,7 @@ def check_by_job(job: Job, arguments: Sequence[str], folder: Path) -> dict[str, 
 
 def _script(job: Job, request: Sequence[options.Option], arguments: Sequence[str], result: Path) -> Script:
     writer = Writer(Entry())
-    shown = redact_command(arguments)
-    words = " ".join(writer._word(word, word != safe) for word, safe in zip(arguments, shown, strict=True))
+    words = " ".join(writer.words(arguments))
     lines = ["#!/bin/bash", *map(options.as_directive, request), "set -euo pipefail"]
     lines += [*writer.activation(job), *writer.exports(settings.job_variables(job))]
     lines += [f"exec {writer.entry.slurmkit} check --json {words} >{quote(str(result))}"]

@@ -10,9 +10,18 @@ from pathlib import Path
 from slurmkit.core import settings
 from slurmkit.core.job import Job, workload_of
 from slurmkit.core.rundir import RunDir
-from slurmkit.core.secrets import HIDDEN, is_secret_name, redact_command, redact_text
+from slurmkit.core.secrets import HIDDEN, redact_command
+from slurmkit.core.values import is_secret
 from slurmkit.core.workload import Workload
 from slurmkit.login.options import Option, as_directive
+
+# Where sites define `module`, for a job that has not inherited it. envsetup/modules.sh looks there too.
+_MODULE_INITS = (
+    '"${MODULESHOME:-/nonexistent}/init/bash" /etc/profile.d/{modules,lmod,z00_lmod}.sh '
+    "/usr/share/{modules,Modules,lmod/lmod}/init/bash"
+)
+
+HEADING = "#!/bin/bash\n# Written by `slurmkit submit`."
 
 
 @dataclass(frozen=True)
@@ -64,10 +73,6 @@ def quote(word: str) -> str:
     return shlex.quote(word)
 
 
-def is_secret(name: str, value: str) -> bool:
-    return bool(value) and (is_secret_name(name) or redact_text(value) != value)
-
-
 def hide_secrets(env: dict[str, str]) -> dict[str, str]:
     return {name: HIDDEN if is_secret(name, value) else value for name, value in env.items()}
 
@@ -87,13 +92,19 @@ class Writer:
         self.secrets[name] = text
         return f'"${{{name}:?holds a secret, so set it before sbatch}}"'
 
+    def words(self, command: Sequence[str]) -> list[str]:
+        shown = redact_command(command)
+        return [self._word(word, word != safe) for word, safe in zip(command, shown, strict=True)]
+
     def activation(self, job: Job) -> list[str]:
         lines = []
         if job.modules:
             lines += [
                 "set +u # Module systems read unset variables.",
-                "# shellcheck source=/dev/null",
-                'type module >/dev/null 2>&1 || source "${MODULESHOME:-/usr/share/modules}/init/bash"',
+                f"for init in {_MODULE_INITS}; do",
+                "  # shellcheck source=/dev/null",
+                '  if ! type module >/dev/null 2>&1 && [[ -r $init ]]; then source "$init" || true; fi',
+                "done",
                 f"module load {' '.join(map(quote, job.modules))}",
                 "set -u",
             ]
@@ -110,12 +121,8 @@ class Writer:
         variables = settings.job_variables(task.job)
         if task.index is not None and not in_array:  # One task of an array, sent again on its own.
             variables["SLURM_ARRAY_TASK_ID"] = str(task.index)
-        command = task.workload.command
         words = [quote(word) for word in ("--run-dir", str(task.run.path), *run_options(task.workload))]
-        words += [
-            self._word(word, word != shown)
-            for word, shown in zip(command, redact_command(command), strict=True)
-        ]
+        words += self.words(task.workload.command)
         return [*self.exports(variables), f'exec {self.entry.slurmkit} run {" ".join(words)} "$@"']
 
 
@@ -132,7 +139,7 @@ def run_options(workload: Workload) -> list[str]:
 
 def render(tasks: Sequence[Task], options: Sequence[Option], entry: Entry) -> Script:
     writer = Writer(entry)
-    lines = ["#!/bin/bash", "# Written by `slurmkit submit`. It also works under plain sbatch."]
+    lines = [f"{HEADING} It also works under plain sbatch."]
     lines += [*map(as_directive, options), "", "set -euo pipefail"]
     lines += ["trap '' USR1 # An early warning would kill the shell. slurmkit takes the signal over.", ""]
     lines += [f"cd {quote(str(Path.cwd()))}", *writer.activation(tasks[0].job), ""]

@@ -218,6 +218,13 @@ def test_gpu_health(driver, monkeypatch, promised, answers, expected):
     assert found.problems == expected
 
 
+def test_memory_is_that_of_the_fullest_visible_gpu(driver, monkeypatch):
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetMemoryInfo", lambda gpu: pynvml.c_nvmlMemory_t(80, 0, gpu + 5))
+    assert nvml.fullest_bytes() == (6, 80)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert nvml.fullest_bytes() == (0, 0)
+
+
 def test_a_refused_node_is_left_even_by_a_script_that_cannot_resume():
     refused = Attempt(Outcome(End.NOT_LAUNCHED, fault=Fault.MACHINE, nodes=["n2"]))
     situation = policy.Situation(in_slurm=True, can_requeue=True, node_count=2)
