@@ -82,7 +82,7 @@ sending_options = _stack(
 )
 
 
-def with_options(base: "Settings", options: dict[str, Any]) -> "Settings":
+def with_options(base: "Settings", options: dict[str, Any], nodes: int = 1) -> "Settings":
     """Put the command line on top. Raw options are folded in layer by layer, so that it stays strongest."""
     import os
 
@@ -99,7 +99,7 @@ def with_options(base: "Settings", options: dict[str, Any]) -> "Settings":
         if not equals and name not in os.environ:
             raise UsageError("an --env has no value, and names no variable that is set", "Write NAME=VALUE.")
         env[name] = value if equals else os.environ[name]
-    return fold_raw(fold_raw(base).with_options({**keys, "env": env or None, "sbatch": raw or None}))
+    return fold_raw(fold_raw(base).with_options({**keys, "env": env or None, "sbatch": raw or None}), nodes)
 
 
 def check_results_file(path: Path | None) -> Path | None:

@@ -36,11 +36,13 @@ def clean(
         raise UsageError("clean does not guess what to remove", "Name runs, or give --older-than 30d.")
     age_s = parse_duration(older_than, "--older-than") if older_than else -float("inf")
     named = list(dict.fromkeys(run for name in runs for run in catalog.find_runs(name)))
-    chosen = [run for run in named or catalog.known_runs() if cleaning.idle_s(run) >= age_s]
+    candidates = named or filter(cleaning.is_own, catalog.known_runs())
+    chosen = [run for run in candidates if cleaning.idle_s(run) >= age_s]
     found = dict(zip(chosen, statuses(chosen), strict=True))
-    live = [run for run in chosen if not found[run].ended]
+    live = [run for run in chosen if cleaning.may_live(run, found[run])]
     for run in live:
-        say(f"{run.path.name} is {found[run].state}, so it is left alone")
+        state = "still being written to" if found[run].ended else found[run].state
+        say(f"{run.path.name} is {state}, so it is left alone")
     plans = [cleaning.plan(run, keep) for run in chosen if run not in live]
     plans = [one for one in plans if one.checkpoints or one.logs]
     total = format_size(sum(one.size_bytes for one in plans))

@@ -33,8 +33,9 @@ def resume(run: str, arguments: tuple[str, ...], force: bool, refreeze: bool, **
         raise click.UsageError("A run keeps its directory: give that as RUN, and leave out --run-dir.")
     dry_run, wait, as_json = map(options.pop, ("dry_run", "wait", "as_json"))
     results_file = _jobs.check_results_file(options.pop("results_file"))
-    changes = _jobs.with_options(Settings(), options)
-    with resuming.draft(catalog.find_run(run), changes, arguments, force=force, refreeze=refreeze) as draft:
+    found = catalog.find_run(run)
+    changes = _jobs.with_options(Settings(), options, found.job().get("job", {}).get("nodes", 1))
+    with resuming.draft(found, changes, arguments, force=force, refreeze=refreeze) as draft:
         if dry_run:
             _jobs.show_draft(draft, as_json)
             return

@@ -16,7 +16,9 @@ def stop(runs: tuple[str, ...], now: bool, as_json: bool) -> None:
     from slurmkit.core import catalog
     from slurmkit.login import stopping
 
-    found = stopping.stop(list(dict.fromkeys(run for name in runs for run in catalog.find_runs(name))), now)
+    chosen = list(dict.fromkeys(run for name in runs for run in catalog.find_runs(name)))
+    stopping.warn_of_namesakes(runs, chosen)
+    found = stopping.stop(chosen, now)
     if as_json:
         print_json(vars(found[0]) if len(found) == 1 else [vars(one) for one in found])
     else:

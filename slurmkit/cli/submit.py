@@ -69,9 +69,12 @@ def submit(file: Path | None, array: str | None, as_json: bool, **options: Any) 
     summary = _jobs.describe(runs, bool(indices) and not (smoke or smoke_first))
     _jobs.announce(summary, as_json)
     if smoke_first:
-        if settings.job.local and not _jobs.passes(runs, as_json):
+        (test,) = runs
+        if settings.job.local and not _jobs.passes([test], as_json):
             raise SystemExit(1)
-        runs = launching.launch(submission.behind(drafts[1], runs[0]))
+        runs = launching.launch(submission.behind(drafts[1], test))
         summary = {**_jobs.describe(runs, bool(indices)), "smoke": summary}
         _jobs.announce(summary, as_json)
+        if (wait or results_file) and not settings.job.local:
+            _jobs.passes([test], as_json)  # If it fails, its diagnosis is what the user needs.
     _jobs.conclude(runs, summary, wait or bool(settings.job.local), results_file, as_json)

@@ -45,11 +45,12 @@ def known_runs() -> list[RunDir]:
     with contextlib.suppress(OSError):
         paths.update(link.readlink() for link in _index().iterdir() if link.is_symlink())
     with contextlib.suppress(OSError):
-        paths.update(runs_dir().resolve().iterdir())
+        for entry in os.scandir(runs_dir().resolve()):  # A link such as `latest` is no second run.
+            paths.add(Path(os.path.realpath(entry) if entry.is_symlink() else entry))
     created = {}
     for run in map(RunDir, paths):
         with contextlib.suppress(OSError):
-            if (job := read_json(run.job_file)) and "format" in job:
+            if (job := read_json(run.job_file)) and isinstance(job.get("format"), int):
                 created[run] = job.get("created", 0)
     return sorted(created, key=lambda run: (created[run], run.path))
 

@@ -15,6 +15,7 @@ from typing import Any
 from slurmkit.core.errors import SlurmkitError, UsageError, say
 from slurmkit.core.files import read_json, write_json
 from slurmkit.core.secrets import redact_text
+from slurmkit.core.values import is_secret
 
 LARGEST_TRACKED_BYTES = 10_000_000
 LARGEST_UNTRACKED_BYTES = 1_000_000
@@ -28,6 +29,7 @@ _SOURCES = _CONFIGS | _PROGRAMS | {".pyx", ".c", ".cc", ".cpp", ".h", ".hpp", ".
 _SECRET_FILE = re.compile(
     r"^\.env($|\.)|^\.netrc$|\.(pem|key)$|(secrets?|credentials?|^token)\.(?!py$)", re.I
 )
+_ASSIGNMENT = re.compile(r"""\b(\w{1,100})["']?[ \t]{0,20}[=:][ \t]{0,20}["']?([\w+-][\w+/.-]{7})""")
 _OUTPUT_OPTION = re.compile(
     r"^-o$|(^|[-_.])(out|output|save|log|results?|write|dest|report|metrics)([-_.]|$)"
 )
@@ -174,9 +176,17 @@ def write(plan: Plan, folder: Path) -> None:
         say(f"warning: linked and not frozen, as they seem to hold a secret: {', '.join(with_secrets[:5])}")
 
 
+def _holds_secret(suffix: str, text: str) -> bool:
+    """Job files and shell scripts set keys that have no telltale form. In Python, such names are code."""
+    assignments = (
+        _ASSIGNMENT.findall(text) if suffix in (_CONFIGS | _PROGRAMS | {".sbatch"}) - {".py"} else []
+    )
+    return redact_text(text) != text or any(is_secret(name, value) for name, value in set(assignments))
+
+
 def _copy(source: Path, target: Path) -> bool:
     data = source.read_bytes()
-    if len(data) <= LARGEST_UNTRACKED_BYTES and redact_text(text := data.decode("latin-1")) != text:
+    if len(data) <= LARGEST_UNTRACKED_BYTES and _holds_secret(source.suffix, data.decode("latin-1")):
         return False
     target.write_bytes(data)
     shutil.copystat(source, target)

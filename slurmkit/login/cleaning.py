@@ -1,6 +1,7 @@
 """Frees the checkpoints and logs of runs that have ended. Only files that slurmkit wrote are touched."""
 
 import contextlib
+import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from slurmkit.core.checkpoints import Checkpoint, Store
 from slurmkit.core.errors import SlurmkitError
 from slurmkit.core.rundir import RunDir
 from slurmkit.login.logs import nodes_of
-from slurmkit.login.status import last_owner, statuses
+from slurmkit.login.status import Status, last_owner, statuses
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,19 @@ class Sweepings:
     def as_json(self) -> dict[str, object]:
         paths = [*(checkpoint.path for checkpoint in self.checkpoints), *self.logs]
         return {"run_dir": str(self.run.path), "paths": [*map(str, paths)], "size_bytes": self.size_bytes}
+
+
+def is_own(run: RunDir) -> bool:
+    """A group may share one `runs_dir`."""
+    return run.job_file.stat().st_uid == os.geteuid()
+
+
+def may_live(run: RunDir, status: Status) -> bool:
+    """Clusters can share storage, so a job that this one has never heard of is judged by its pulse."""
+    owner = last_owner(run)
+    if owner and owner.pid and not owner.released and "Slurm has no record" in status.note:
+        return owners.process_lives(run, owner)
+    return not status.ended
 
 
 def idle_s(run: RunDir) -> float:
@@ -46,9 +60,11 @@ def plan(run: RunDir, keep: int) -> Sweepings:
         for one, manifest in whole
         if all(sizes[one].get(name) == file["size"] for name, file in manifest["files"].items())
     ]
-    kept = intact[-keep:] if keep else []
+    # Where too few are, the newest others stay: weights are still of use once the optimizer's files are gone.
+    kept = [*(one for one, _ in whole if one not in intact), *intact][-keep:] if keep else []
     doomed = [(one, manifest) for one, manifest in whole if one not in kept and not one.path.is_symlink()]
-    logs = [run.log, *(attempt.log(node) for attempt in run.attempts() for node in nodes_of(attempt))]
+    logs = [run.log] if "log_start" in run.job() else []  # Only a submission writes that one.
+    logs += [attempt.log(node) for attempt in run.attempts() for node in nodes_of(attempt)]
     logs = [path for path in logs if path.is_file() and not path.is_symlink()]
     size_bytes = sum(sizes[one].get(name, 0) for one, manifest in doomed for name in manifest["files"])
     size_bytes += sum(path.stat().st_size for path in logs)
@@ -58,7 +74,7 @@ def plan(run: RunDir, keep: int) -> Sweepings:
 def carry_out(plans: Sequence[Sweepings]) -> None:
     """A person may take minutes to confirm, so each run is looked at again."""
     for one, status in zip(plans, statuses([one.run for one in plans]), strict=True):
-        if not status.ended or last_owner(one.run) != one.owner:
+        if may_live(one.run, status) or last_owner(one.run) != one.owner:
             raise SlurmkitError(
                 f"{one.run.path} has been started again, so it is left alone", "Run clean again."
             )

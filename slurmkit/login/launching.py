@@ -5,7 +5,10 @@ import itertools
 import os
 import re
 import shutil
+import signal
 import subprocess
+import threading
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -32,7 +35,8 @@ from slurmkit.login.submission import Draft
 def launch(draft: Draft) -> list[RunDir]:
     """Prepare the runs and start them. If that fails, the directories that it made are gone again."""
     try:
-        return _launch(draft)
+        with _unwinding_on_signals():
+            return _launch(draft)
     except (OSError, UnicodeError) as error:
         raise SlurmkitError(
             f"cannot prepare {draft.tasks[0].run.path}: {error}",
@@ -40,28 +44,59 @@ def launch(draft: Draft) -> list[RunDir]:
         ) from None
 
 
+@contextlib.contextmanager
+def _unwinding_on_signals() -> Iterator[None]:
+    """A dropped connection or a `kill` must clean up as Ctrl-C does, or a job stays on hold for ever."""
+
+    def leave(number: int, _frame: object) -> None:
+        for one in taken:  # A closing terminal sends several.
+            signal.signal(one, signal.SIG_IGN)
+        raise SystemExit(128 + number)
+
+    fatal = (signal.SIGTERM, signal.SIGHUP) if threading.current_thread() is threading.main_thread() else ()
+    taken = [number for number in fatal if signal.getsignal(number) == signal.SIG_DFL]
+    try:
+        for number in taken:
+            signal.signal(number, leave)
+        yield
+    finally:
+        for number in taken:
+            signal.signal(number, signal.SIG_DFL)
+
+
 def _launch(draft: Draft) -> list[RunDir]:
     if not draft.job.local:
         sending.require_slurm()
     for command in dict.fromkeys(str(task.job.prepare) for task in draft.tasks if task.job.prepare):
         _prepare(command, draft.job)
-    with contextlib.ExitStack() as undo:
+    runs, undo = [task.run for task in draft.tasks], contextlib.ExitStack()
+    known = {owner for run in runs for owner in owners.all_owners(run)}
+    try:
         _furnish(draft, undo)
-        if draft.job.local:
-            undo.pop_all()
-            _start_locally(draft)
-            return [task.run for task in draft.tasks]
-        names = [name for name, _ in draft.options]
-        script, pattern = draft.script, dict(draft.options).get("output") or _log_pattern(draft)
-        arguments = [f"--output={pattern}"]
-        with sending.held_job(script, arguments, environ.for_sbatch(names), "hold" not in names) as job_id:
-            for task in draft.tasks:
-                owners.claim(task.run, owners.Owner(f"{job_id}_{task.index}" if draft.is_array else job_id))
-                marks = {"%": "%", "A": job_id, "j": job_id, "a": str(task.index), "x": draft.tasks[0].name}
-                log = re.sub(r"%(.)", lambda mark: marks.get(mark[1], mark[0]), pattern)  # noqa: B023
-                _record(task, draft, script, str(Path(log).absolute()))
-        undo.pop_all()
-    return [task.run for task in draft.tasks]
+        if not draft.job.local:
+            _enqueue(draft, known)
+    except BaseException:
+        # Another submission may have taken the same directory meanwhile, and its job needs what is there.
+        if all(owner in known for run in runs for owner in owners.all_owners(run)):
+            undo.close()
+        raise
+    if draft.job.local:
+        _start_locally(draft)
+    return runs
+
+
+def _enqueue(draft: Draft, claims: set[owners.Owner]) -> None:
+    """Adds its own claims to `claims` as it goes."""
+    names = [name for name, _ in draft.options]
+    script, pattern = draft.script, dict(draft.options).get("output") or _log_pattern(draft)
+    arguments = [f"--output={pattern}"]
+    with sending.held_job(script, arguments, environ.for_sbatch(names), "hold" not in names) as job_id:
+        for task in draft.tasks:
+            claims.add(owner := owners.Owner(f"{job_id}_{task.index}" if draft.is_array else job_id))
+            owners.claim(task.run, owner)
+            marks = {"%": "%", "A": job_id, "j": job_id, "a": str(task.index), "x": draft.tasks[0].name}
+            log = re.sub(r"%(.)", lambda mark: marks.get(mark[1], mark[0]), pattern)  # noqa: B023
+            _record(task, draft, script, str(Path(log).absolute()))
 
 
 def _prepare(command: str, job: Job) -> None:

@@ -65,10 +65,14 @@ def as_directive(option: Option) -> str:
     return f"#SBATCH {as_word((name, value))}"
 
 
-def fold_raw(settings: Settings) -> Settings:
-    """Move raw options that have a key of their own to that key, where preflight sees them."""
+def fold_raw(settings: Settings, nodes: int = 1) -> Settings:
+    """Move raw options that have a key of their own to that key, where preflight sees them.
+
+    `--gpus` is a total, which is shared among `nodes` unless the settings give their number.
+    """
     source, kept = settings.source("sbatch"), dict[str, str | None]()
-    for name, value in parse_raw(settings.values.get("sbatch", ()), source):
+    parsed = parse_raw(settings.values.get("sbatch", ()), source)
+    for name, value in sorted(parsed, key=lambda option: option[0] != "nodes"):
         if name in _INSTEAD:
             raise UsageError(f"{source} has --{name}, which slurmkit cannot pass on", _INSTEAD[name])
         keys: dict[str, Any] = {}
@@ -78,7 +82,7 @@ def fold_raw(settings: Settings) -> Settings:
             keys = {"gpus_per_node": value, "gpu_flag": "gres"}
         elif name == "gpus" and (value or "").rpartition(":")[2].isdigit():
             kind, colon, total = (value or "").rpartition(":")
-            each, rest = divmod(int(total), settings.values.get("nodes", 1))
+            each, rest = divmod(int(total), settings.values.get("nodes", nodes))
             keys = {} if rest else {"gpus_per_node": f"{kind}{colon}{each}", "gpu_flag": "gpus"}
         if not keys:
             kept[name] = value

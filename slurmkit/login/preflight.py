@@ -11,11 +11,13 @@ from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 
+from slurmkit.core import freezing
 from slurmkit.core.errors import SlurmError, UsageError, near_miss, say
 from slurmkit.core.job import Job
 from slurmkit.core.settings import Settings
 from slurmkit.core.workload import Workload
 from slurmkit.login import cluster, environ, limits, options
+from slurmkit.login.script import HEADING, Task
 
 _LARGEST_SCRIPT_BYTES = 5_000_000
 _PASSES = re.compile("not available now|Required node not available|nodes are busy", re.IGNORECASE)
@@ -71,6 +73,28 @@ def check_writable(folder: Path, source: str) -> None:
     except OSError as error:
         message = f"cannot write the run directory {folder} ({source}): {nearest}: {error.strerror}"
         raise UsageError(message, hint) from None
+
+
+def check_unoccupied(task: Task) -> None:
+    """A run directory may be a folder of the user's, whose files keep their names and contents."""
+    run, hint = task.run, "Move it away, or choose another --run-dir."
+    if run.script.is_file() and not run.script.read_bytes().startswith(HEADING.encode()):
+        raise UsageError(f"{run.script} is not slurmkit's, and would be overwritten", hint)
+    if task.workload.freeze and run.code.exists() and not freezing.Frozen.at(run.code):
+        raise UsageError(f"{run.code} is not slurmkit's, and the frozen code has to go there", hint)
+
+
+def check_log_folders(task: Task, source: str) -> None:
+    """Before 23.02, Slurm fails a job whose log it cannot open, and so has nowhere to say why."""
+    raw = options.raw_of(task.job)
+    for name in ("output", "error"):
+        folder = Path(raw.get(name) or "").parent
+        is_made = "%" in str(folder) or task.run.path.is_relative_to(os.path.realpath(folder))
+        if not is_made and not os.path.isdir(folder):  # noqa: PTH112 - Path's own can raise.
+            raise UsageError(
+                f"--{name} ({source}) is in the folder {folder}, which does not exist",
+                "Make that folder first.",
+            )
 
 
 def fit_to_cluster(settings: Settings) -> Job:

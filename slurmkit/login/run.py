@@ -25,7 +25,10 @@ class Run:
     """A run, by its directory, name or job id. It holds no state, so any process can open it again."""
 
     def __init__(self, reference: str | int | os.PathLike[str]) -> None:
-        self._run = catalog.find_run(values.text(reference, "Run()"))
+        if isinstance(reference, os.PathLike):  # Taken as it is: a folder's name may hold a line break.
+            self._run = catalog.find_run(os.fspath(reference))
+        else:
+            self._run = catalog.find_run(values.text(reference, "Run()"))
 
     def __repr__(self) -> str:
         return f"Run({str(self.directory)!r})"

@@ -72,9 +72,9 @@ def _send(script: Script, arguments: Sequence[str], env: Mapping[str, str]) -> s
     command = ["env", *(f"--unset={name}" for name in os.environ.keys() - env.keys() - script.secrets.keys())]
     command += [f"{name}={value}" for name, value in env.items() if os.environ.get(name) != value]
     command += ["timeout", str(_SBATCH_S), "sbatch", "--hold", *arguments]
-    deadline, doubted = time.monotonic() + PATIENCE_S, False
-    with tempfile.TemporaryDirectory(prefix="slurmkit-submit-") as folder:
-        job_id = None
+    deadline, doubted, job_id = time.monotonic() + PATIENCE_S, False, None
+    with tempfile.TemporaryDirectory(prefix="slurmkit-submit-") as folder, contextlib.ExitStack() as undo:
+        undo.callback(_cancel_sent_from, folder)  # An interrupted sbatch may have got through.
         while job_id is None:
             try:
                 with _one_at_a_time, _variables(script.secrets):
@@ -86,10 +86,15 @@ def _send(script: Script, arguments: Sequence[str], env: Mapping[str, str]) -> s
                 say("sbatch got no answer. Finding out whether the job reached the queue")
                 job_id, doubted = next(iter(_await_answer(folder, deadline)), None), True
         if doubted:
-            with contextlib.suppress(SlurmError):
-                for twin in set(_sent_from(folder)) - {job_id}:
-                    slurm.call("scancel", twin)
+            _cancel_sent_from(folder, but=job_id)
+        undo.pop_all()
         return job_id
+
+
+def _cancel_sent_from(folder: str, but: str | None = None) -> None:
+    with contextlib.suppress(SlurmError):
+        if strays := [job_id for job_id in _sent_from(folder) if job_id != but]:
+            slurm.call("scancel", *strays)
 
 
 @contextlib.contextmanager
@@ -129,8 +134,13 @@ def _await_answer(folder: str, deadline: float) -> list[str]:
 def _release(job_id: str) -> None:
     deadline = time.monotonic() + PATIENCE_S
     while time.monotonic() < deadline:
-        with contextlib.suppress(SlurmUnavailable):
+        try:
             slurm.call("scontrol", "release", job_id)
             return
-        time.sleep(_SETTLE_S)
+        except SlurmUnavailable:
+            time.sleep(_SETTLE_S)
+        except SlurmError as error:
+            if "already finished" not in error.message:
+                raise
+            return  # An earlier request got through after all, and the job has run.
     say(f"warning: Slurm stopped answering. If job {job_id} stays held, run `scontrol release {job_id}`")

@@ -4,10 +4,11 @@ import contextlib
 import time
 from collections.abc import Sequence
 
-from slurmkit.core import requests, slurm
+from slurmkit.core import catalog, requests, slurm
 from slurmkit.core.errors import SlurmError, SlurmkitError, say
+from slurmkit.core.files import read_json
 from slurmkit.core.rundir import RunDir
-from slurmkit.login.status import Status
+from slurmkit.login.status import Status, statuses
 from slurmkit.login.waiting import watch
 
 _HEED_S = 15  # After which `--now` no longer waits for the supervisor.
@@ -39,6 +40,14 @@ def stop(runs: Sequence[RunDir], now: bool = False) -> list[Status]:
             with contextlib.suppress(SlurmError):  # A preemption may have requeued it during the save.
                 slurm.call("scancel", "--state=PENDING", status.job_id)
     return found
+
+
+def warn_of_namesakes(names: Sequence[str], chosen: Sequence[RunDir]) -> None:
+    """A name means its latest run alone, and whoever typed it may think that all have stopped."""
+    others = [run for run in catalog.known_runs() if run not in chosen]
+    others = [run for run in others if (read_json(run.job_file) or {}).get("name") in names]
+    if live := [run.path.name for run, one in zip(others, statuses(others), strict=True) if not one.ended]:
+        say(f"warning: earlier runs of that name go on: {' '.join(live[:10])}{' ...' * (len(live) > 10)}")
 
 
 def _request(run: RunDir, kind: str, status: Status) -> None:

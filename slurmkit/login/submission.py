@@ -20,6 +20,7 @@ from slurmkit.login.script import Entry, Script, Task, render
 from slurmkit.login.status import statuses
 
 SMOKE_TIME_S = 15 * 60
+_EXPORTED = re.compile(r"[=,](\w+)=([^,]+)")  # As in --export=ALL,NAME=VALUE.
 
 
 @dataclass(frozen=True)
@@ -123,12 +124,15 @@ def _as_it_will_run(task: Task, speak: bool) -> Workload:
 
 def _check_tasks(tasks: Sequence[Task], settings: Settings, refreeze: bool) -> None:
     for raw in settings.values.get("sbatch", ()):
-        if redact_text(raw) != raw:
+        if redact_text(raw) != raw or any(values.is_secret(*pair) for pair in _EXPORTED.findall(raw)):
             raise UsageError(
                 f"{settings.source('sbatch')} holds a secret, which Slurm shows to all", "Use env."
             )
+    if not settings.job.local:
+        preflight.check_log_folders(tasks[0], settings.source("sbatch"))
     seen = set()
     for task in tasks:
+        preflight.check_unoccupied(task)
         workload = task.workload if refreeze else _as_it_will_run(task, speak=task is tasks[0])
         files = (*workload.command[:2], *(word for word in workload.command if word.endswith(".json")))
         if files in seen:  # A sweep mostly has one script.

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +15,8 @@ from support.jobs import GATE, arrived, everything_in, sent
 from support.runs import fired, status, story
 
 from slurmkit import Job, Run, SlurmkitError, submit, sweep
+from slurmkit.core import slurm
+from slurmkit.core.errors import SlurmUnavailable
 from slurmkit.core.hub import pinned
 from slurmkit.core.repos import parse_repo
 from slurmkit.login import sending
@@ -76,6 +79,7 @@ def test_what_could_never_start_is_refused_and_leaves_nothing(cluster):
         "--gpus-per-node a100:1 gate.py": "Its types are h200",
         "-C nvlink gate.py": "Invalid feature",
         "--run-dir gate.py/run gate.py": "cannot write the run directory",
+        "-o logs/%j.out gate.py": "folder logs, which does not exist",
         "-N2 --gpus-per-node 2 gate.py --config ds.json": "Set train_batch_size to 32",
     }
     for arguments, words in refusals.items():
@@ -187,7 +191,9 @@ def test_an_array_task_can_be_resumed_alone(cluster):
 
 
 def test_the_real_job_starts_only_if_the_smoke_test_obeys_its_cap(cluster):
-    bad = sent("--smoke-first", "gate.py", "--ignore-cap")
+    waited = slurmkit("submit", "--json", "--smoke-first", "--wait", "gate.py", "--ignore-cap", expect=75)
+    assert "ignores --max-steps 5" in waited.stderr
+    bad = json.loads(waited.stdout)
     good = sent("--smoke-first", "-t", "4h", "gate.py", "--max-steps", "900")
     assert Run(good["run_dir"]).wait().step == 900
     assert status(good["smoke"]["run_dir"])["step"] == 5
@@ -221,6 +227,63 @@ def test_an_sbatch_that_times_out_and_gets_through_makes_one_job(new_cluster, mo
     # With no accounting, the end of a killed job is still seen.
     cluster.slurm("scancel", "--batch", "--signal=KILL", run.job_id)
     assert run.wait().state in ("failed", "stopped")
+
+
+@pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGINT])
+def test_a_submission_cut_short_leaves_no_job_on_hold(cluster, number):
+    Path("bin").mkdir()
+    Path("bin/sbatch").write_text(
+        f'#!/bin/bash\n{shutil.which("sbatch")} "$@"\n'
+        f'[[ $1 != --hold ]] || {{ touch queued; kill -{number.value} "$SUBMITTER"; }}\n'
+    )
+    Path("bin/sbatch").chmod(0o755)
+    command = 'SUBMITTER=$$ PATH="$PWD/bin:$PATH" exec env --default-signal slurmkit submit gate.py'
+    assert execute("bash", "-c", command, expect=None).returncode != 0
+    assert Path("queued").exists()
+    assert not queue(cluster)
+    assert not list(Path("runs").iterdir())
+
+
+def test_a_release_that_times_out_and_gets_through_keeps_the_run(cluster, monkeypatch):
+    def lose_the_first_answer(*command, **options):
+        output = call(*command, **options)
+        if command[:2] == ("scontrol", "release"):
+            cluster.wait_for_end(command[2])
+            raise SlurmUnavailable("no answer")
+        return output
+
+    call = slurm.call
+    monkeypatch.setattr(slurm, "call", lose_the_first_answer)
+    assert submit(Job(command="gate.py")).status().succeeded
+
+
+def test_of_two_submissions_to_one_directory_the_loser_leaves_the_winners_run(cluster, monkeypatch):
+    def overtaken(*arguments):
+        winners.append(sent("--run-dir=run", "--hold", "gate.py")["job_id"])
+        return send(*arguments)
+
+    send, winners = sending._send, []
+    monkeypatch.setattr(sending, "_send", overtaken)
+    with pytest.raises(SlurmkitError, match="in use by job"):
+        submit(Job(command="gate.py", run_dir="run"))
+    assert queue(cluster) == winners == [status()["job_id"]]
+    assert Path("run/code/gate.py").is_file()
+
+
+def test_gpus_are_a_total_when_a_run_is_resumed(cluster):
+    slurmkit("stop", sent("-N2", "--hold", "gate.py")["job_id"])
+    assert "#SBATCH --gpus=4\n" in slurmkit("resume", "gate", "--gpus=4", "--dry-run").stdout
+
+
+def test_clean_leaves_a_run_that_lives_on_another_cluster(cluster):
+    slurmkit("run", "--run-dir=run", "gate.py")
+    (owner,) = Path("run/owners").iterdir()
+    owner.write_text(json.dumps({"job_id": "999999", "host": "elsewhere", "pid": 1, "time": 0}))
+    events = Path("run/attempts/001/events.jsonl")
+    events.write_text(events.read_text().splitlines(keepends=True)[0])
+    assert "left alone" in slurmkit("clean", "run", "--yes", expect=1).stderr
+    os.utime("run/attempts/001/progress.json", (0, 0))
+    assert "Freed" in slurmkit("clean", "run", "--yes").stdout
 
 
 @pytest.mark.full

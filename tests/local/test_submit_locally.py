@@ -9,11 +9,13 @@ import threading
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 from support import REPO, SLURMKIT, execute, slurmkit
 from support.jobs import GATE, Terminal, arrived, everything_in, sent
 from support.runs import saved_steps, status
 
 from slurmkit import Job, Run, SlurmkitError, submit, sweep
+from slurmkit.cli.clean import clean
 from slurmkit.core import freezing
 from slurmkit.core.checkpoints import Store, fingerprint
 
@@ -155,6 +157,8 @@ def test_secrets_are_asked_for_again():
         "--run-dir=run",
         "--no-freeze",
         "--env=HF_TOKEN",
+        "--env=NEPTUNE_PROJECT_TOKEN=sesame2",
+        "--env=COMET_KEY=sesame3",
         "gate.py",
         "--exit=1",
         env=env,
@@ -163,6 +167,29 @@ def test_secrets_are_asked_for_again():
     assert b"sesame" not in everything_in("run")
     env.pop("HF_TOKEN")
     assert "Export HF_TOKEN" in slurmkit("resume", "run", env=env, expect=2).stderr
+
+
+def test_a_secret_in_a_job_file_or_a_raw_option_stays_out_of_the_run():
+    write(
+        {
+            "job.toml": 'command = "gate.py"\n[env]\nWANDB_API_KEY = "0123sesame"\n',
+            "go.sh": "export COMET_KEY=0123sesame\n",
+            "conf.yaml": "eos_token: endoftext\ntext_key: sentence1\napi_key: ${oc.env:KEY}\n",
+        }
+    )
+    assert "go.sh" in slurmkit("submit", "--local", "--run-dir=run", "-f", "job.toml").stderr
+    files = [path for path in Path("run").rglob("*") if path.is_file() and not path.is_symlink()]
+    assert Path("run/code/conf.yaml") in files
+    assert not [path for path in files if b"sesame" in path.read_bytes()]
+    with pytest.raises(SlurmkitError, match="holds a secret"):
+        submit(Job(command="gate.py", local=True, sbatch="--export=ALL,WANDB_API_KEY=sesame"))
+
+
+def test_stop_tells_of_a_run_of_the_same_name_that_goes_on():
+    earlier = submit(Job(command="gate.py --wait-for go", local=True))
+    submit(Job(command="gate.py", local=True)).wait()
+    assert f"go on: {earlier.directory.name}" in slurmkit("stop", "gate").stderr
+    earlier.stop(now=True)
 
 
 def test_python_runs_in_the_background_and_can_be_stopped_and_resumed():
@@ -232,6 +259,38 @@ def test_clean_shows_first_and_takes_only_what_is_ours_from_runs_that_have_ended
     assert not Path("run/slurm.log").exists()
     assert status()["state"] == "finished"
     live.stop(now=True)
+
+
+def test_clean_spares_the_last_weights_a_users_own_log_and_other_peoples_runs(monkeypatch):
+    slurmkit("run", "--run-dir=run", "gate.py")
+    write({"run/slurm.log": "mine"})
+    for step in (1, 2):
+        checkpoint("run", step)
+        Path(f"run/checkpoints/step-{step}/weights").write_text("stripped")
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+        assert "nothing to free" in CliRunner().invoke(clean, ["--older-than=0.001s", "--yes"]).output
+    slurmkit("clean", "--older-than=0.001s", "--yes")
+    assert saved_steps("run") == [2]
+    assert Path("run/slurm.log").exists()
+
+
+@pytest.mark.parametrize("name", ["job.sbatch", "code/model.py"])
+def test_a_users_own_files_in_the_run_directory_are_not_taken_over(name):
+    write({name: "mine"})
+    with pytest.raises(SlurmkitError, match="is not slurmkit's"):
+        submit(Job(command="gate.py", local=True, run_dir="."))
+    assert Path(name).read_text() == "mine"
+    assert not Path("job.json").exists()
+
+
+def test_a_run_in_an_odd_folder_is_opened_and_is_listed_once_among_strangers(monkeypatch):
+    write({"é\n$(x)/runs/other/job.json": '{"format": "csv"}'})
+    monkeypatch.chdir("é\n$(x)")
+    run = submit(Job(command="../gate.py", local=True))
+    assert run.wait().succeeded
+    Path("runs/latest").symlink_to(run.directory)
+    assert [one["run_dir"] for one in sent(command="status")] == [str(run.directory)]
 
 
 def test_colour_completion_and_a_light_start():

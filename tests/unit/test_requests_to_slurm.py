@@ -77,6 +77,11 @@ def test_raw_options_pass_through_and_known_ones_become_keys():
         options.fold_raw(Settings().with_job(Job(sbatch="--signal=USR2@60")))
 
 
+def test_a_total_of_gpus_is_shared_among_the_nodes_in_either_order():
+    for raw in ("--gpus=8 -N2", "-N2 --gpus=8"):
+        assert options.fold_raw(Settings().with_job(Job(sbatch=raw))).job.gpus_per_node == 4
+
+
 @given(st.sets(st.integers(0, 50), min_size=1), st.none() | st.integers(1, 9))
 def test_arrays_read_back(indices, parallel):
     assert options.parse_array(options.format_array(sorted(indices), parallel)) == (sorted(indices), parallel)

@@ -124,6 +124,15 @@ def test_mistakes_in_files(text, words):
         settings.load()
 
 
+def test_a_dollar_in_the_name_of_an_existing_folder_is_no_variable(monkeypatch, tmp_path):
+    monkeypatch.setenv("WHO", "me")
+    (folder := tmp_path / "a $WHO").mkdir()
+    monkeypatch.chdir(folder)
+    Path("slurmkit.toml").write_text('runs_dir = "runs/$WHO"')
+    job = settings.load().with_job(Job(run_dir="one")).job
+    assert (job.runs_dir, job.run_dir) == (f"{folder}/runs/me", f"{folder}/one")
+
+
 def test_runs_go_under_scratch_unless_runs_dir_is_set(monkeypatch):
     monkeypatch.setenv("SCRATCH", "/s")
     assert catalog.runs_dir() == Path("/s/slurmkit/runs")
