@@ -24,7 +24,7 @@ from slurmkit.core.environment import RECORD_NAME  # noqa: E402
 from slurmkit.core.errors import SlurmkitError, UsageError, say  # noqa: E402
 from slurmkit.core.files import read_json, write_json  # noqa: E402
 
-KEPT = ("cuda", "torch_index", "gpu_arch", "cpu_arch", "ops", "installer", "extra")
+KEPT = ("cuda", "torch_index", "gpu_arch", "cpu_arch", "srun", "ops", "installer", "extra")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -36,7 +36,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--torch-index", metavar="URL", help="a mirror of https://download.pytorch.org/whl")
     add("--gpu-arch", metavar="ARCH", help="GPUs to build fused Adam for: h100, 9.0 or 'a100,h200'")
     add("--cpu-arch", metavar="ARCH", help="a -march name for CPU Adam, or `job` to build on a compute node")
-    add("--srun", metavar="OPTIONS", default="", help="for that job, as in --srun='-p gpu --gpus=1'")
+    add("--srun", metavar="OPTIONS", help="for that job, as in --srun='-p gpu --gpus=1'")
     add("--ops", metavar="NAMES", help="DeepSpeed ops to build, with commas; `default` or `none`")
     add("--with", dest="extra", metavar="PACKAGE", action="append", help="another package; '' for none")
     add("--installer", choices=["uv", "pip"], help="uv where it is on PATH, else pip")
@@ -61,6 +61,10 @@ def settle(options: argparse.Namespace, last: dict[str, object]) -> None:
     options.extra = [name for name in options.extra or [] if name]
     gpu_arch_list(options.gpu_arch or "")  # Refuse a typo now, and not after the install.
     op_names(options.ops or "default", None)
+    try:
+        shlex.split(options.srun or "")
+    except ValueError as error:
+        raise UsageError(f"--srun cannot be split into words: {error}", "Check its quotes.") from None
     options.cuda = str(options.cuda or "default").lower()
     if short := re.fullmatch(r"(?:cu(?:da)?[-/ ]?)?(1\d)\.?(\d)(?:\.\d+)?", options.cuda):
         options.cuda = f"{short[1]}.{short[2]}"
@@ -118,10 +122,13 @@ def build_ops(env: Path, options: argparse.Namespace) -> None:
             )
         say("building DeepSpeed's ops in a job, which may wait in the queue")
         size = ["--nodes=1", "--ntasks=1", "--cpus-per-task=4", "--mem=16G", "--time=30"]
-        command = ["srun", "--job-name=slurmkit-ops", *size, *shlex.split(options.srun), *command]
+        command = ["srun", "--job-name=slurmkit-ops", *size, *shlex.split(options.srun or ""), *command]
     if subprocess.run(command, env=environ, stdin=subprocess.DEVNULL).returncode:
         hint = "The environment works: jobs compile what they need. `--ops none` skips this step."
-        raise SlurmkitError("DeepSpeed's ops were not built, for the reason above", hint)
+        failure = SlurmkitError("DeepSpeed's ops were not built, for the reason above", hint)
+        if options.ops not in (None, "default") or options.cpu_arch or options.gpu_arch:
+            raise failure
+        say(f"warning: {failure}")  # Nobody asked for them, and a login node's own compiler is often too old.
 
 
 def build(options: argparse.Namespace) -> None:
@@ -137,6 +144,9 @@ def build(options: argparse.Namespace) -> None:
     versions = installed_versions(env)
     if record.get("installed") != fingerprint(options, versions) or not (env / "bin/slurmkit").exists():
         ours = bool(record.get("ours")) or is_development
+        had_chosen = record.get("choices", {}).get("cuda") not in (None, "default")
+        if ours and had_chosen and options.cuda == "default":
+            installer.remove("torch")  # Or the build chosen before would pass for the usual one.
         installer.install(
             options.cuda, options.torch_index, options.extra, keep=set() if ours else set(versions)
         )

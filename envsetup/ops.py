@@ -187,7 +187,7 @@ def obstacle(package: Path, compiler: str) -> str | None:
 
 def main(options: argparse.Namespace) -> int:
     package, cuda = Path(util.find_spec("deepspeed").origin).parent, torch_cuda()  # type: ignore
-    compiler, gpu_arch = os.environ.get("CXX", "c++"), gpu_arch_list(options.gpu_arch)
+    compiler, gpu_arch = os.environ.get("CXX") or "c++", gpu_arch_list(options.gpu_arch)
     register = Register(package, cuda)
     register.drop_stale()
     if options.ops == "none":
@@ -213,9 +213,8 @@ def main(options: argparse.Namespace) -> int:
             with output_to(log):
                 compile_op(name, on_gpu, flags, package)
         except (Exception, SystemExit) as error:
-            raise SlurmkitError(
-                f"compiling {name} failed: {error}", f"The compiler's words are in {log}."
-            ) from None
+            hint = f"The compiler's words are in {log}. If it is too old, add a newer one with --module."
+            raise SlurmkitError(f"compiling {name} failed: {error}", hint) from None
         register.set(name, target)
         say(f"compiled {name} in {time.monotonic() - started:.0f} s")
     return 0
@@ -229,5 +228,5 @@ if __name__ == "__main__":
     try:
         sys.exit(main(parser.parse_args()))
     except SlurmkitError as failure:
-        say(f"error: {failure}")
+        say(str(failure))  # build.py decides whether that is an error.
         sys.exit(failure.exit_code)

@@ -1,6 +1,7 @@
 """Installs packages with uv or pip, and finds the torch build for a CUDA version."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -10,9 +11,11 @@ import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from subprocess import PIPE, STDOUT
 
 from slurmkit.core.environment import nvcc_version
 from slurmkit.core.errors import SlurmkitError, UsageError, say
+from slurmkit.core.secrets import redact_text
 
 TORCH_INDEX = "https://download.pytorch.org/whl"
 _LIST_VERSIONS = """
@@ -21,7 +24,9 @@ first_last = list(importlib.metadata.distributions())[::-1]
 found = {one.name.lower().replace("_", "-"): one.version for one in first_last if one.name}
 print(json.dumps({"python": platform.python_version(), **dict(sorted(found.items()))}))
 """
-_NO_SUCH_BUILD = re.compile("No matching distribution|No solution found|Failed to read `--index")
+_NO_SUCH_BUILD = re.compile(
+    "No matching distribution|ResolutionImpossible|No solution found|Failed to read `--index"
+)
 _NO_NETWORK = re.compile(r"Retrying \(|error sending request")
 
 
@@ -63,11 +68,12 @@ class Installer:
     env: Path
     checkout: Path
 
-    def _try(self, *command: str | Path) -> str | None:
+    def _try(self, *command: str | Path, **variables: str) -> str | None:
         """What the command said, if it failed."""
         if self.kind == "uv" and not shutil.which("uv"):
             raise UsageError("the installer is uv, which is not on PATH", "Use --installer pip.")
-        done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+        env = os.environ | variables
+        done = subprocess.run(command, env=env, stdout=PIPE, stderr=STDOUT, text=True, errors="replace")
         return "\n".join(done.stdout.splitlines()[-25:]) or "(no output)" if done.returncode else None
 
     def _fail(self, what: str, output: str) -> SlurmkitError:
@@ -78,16 +84,23 @@ class Installer:
         # uv must not bring a Python of its own, which it keeps where compute nodes may not look.
         with_uv = ("uv", "venv", "--quiet", "--seed", "--allow-existing", "--python", sys.executable)
         if output := self._try(*(with_uv if self.kind == "uv" else (sys.executable, "-m", "venv")), self.env):
-            raise SlurmkitError(
-                f"cannot create {self.env}:\n{output}", "Try another Python, with --module NAME."
-            )
+            hint = "Put uv on PATH, or give another Python: --module NAME, or PYTHON=/path/to/python."
+            raise SlurmkitError(f"cannot create {self.env}:\n{output}", hint)
 
-    def _add(self, *arguments: str) -> str | None:
+    def remove(self, name: str) -> None:
+        python = self.env / "bin/python"
+        with_uv = ("uv", "pip", "uninstall", "--python", python)
+        with_pip = (python, "-m", "pip", "uninstall", "--yes")
+        if output := self._try(*(with_uv if self.kind == "uv" else with_pip), name):
+            raise self._fail(f"remove {name}", output)
+
+    def _add(self, *arguments: str, **variables: str) -> str | None:
         python = self.env / "bin/python"
         if self.kind == "pip":
             if self._try(python, "-m", "pip", "--version"):
                 self._try(python, "-m", "ensurepip")
-            return self._try(python, "-m", "pip", "install", "--quiet", *arguments)
+            # Sites set `user = true` in pip.conf, which a venv refuses.
+            return self._try(python, "-m", "pip", "install", "--quiet", *arguments, PIP_USER="0", **variables)
         # Copies, since links into uv's cache would tie jobs to it. Bytecode, or every job compiles it anew.
         shared = ("--link-mode=copy", "--compile-bytecode")
         return self._try("uv", "pip", "install", "--quiet", "--python", python, *shared, *arguments)
@@ -100,17 +113,21 @@ class Installer:
         for tag in tags:
             if now.endswith(f"+{tag}"):
                 return
-            say(f"looking for torch at {index}/{tag}")
+            url = f"{index}/{tag}"
+            say(f"looking for torch at {redact_text(url)}")
             for wanted in (pins.get("torch", accepted), accepted):
                 # The dependencies come later, from the usual index, with everything else.
                 again = "--force-reinstall" if self.kind == "pip" else "--reinstall"
-                output = self._add("--no-deps", again, f"--index-url={index}/{tag}", wanted)
+                # Where this index lacks it, a site's other sources would supply a build for another CUDA.
+                alone = {"PIP_EXTRA_INDEX_URL": url, "PIP_FIND_LINKS": url}
+                output = self._add("--no-deps", again, f"--index-url={url}", wanted, **alone)
                 if output is None:
                     return
                 if _NO_NETWORK.search(output) or not _NO_SUCH_BUILD.search(output):
-                    raise self._fail(f"install torch from {index}/{tag}", output)
+                    raise self._fail(f"install torch from {redact_text(url)}", output)
+        tried = ", ".join(tags)
         raise SlurmkitError(
-            f"{index} has no {accepted} for CUDA {cuda} and this Python (tried {', '.join(tags)})",
+            f"{redact_text(index)} has no {accepted} for CUDA {cuda} and this Python (tried {tried})",
             "Give --cuda the version that `nvidia-smi` shows on a GPU node: it may exceed the module's.",
         )
 

@@ -30,16 +30,15 @@ print("trained with", type(engine.optimizer.optimizer).__name__, "under", os.env
 @pytest.mark.parametrize(
     ("ops", "cpu"), [("cpu_adam", "job"), pytest.param("default", "", marks=pytest.mark.full)]
 )
-def test_a_job_with_zero_offload_compiles_nothing(cluster, hub, tmp_path, ops, cpu):
-    checkout, env = copy_checkout(), borrowing_env("own-env")
+def test_a_job_with_zero_offload_compiles_nothing(cluster, request, tmp_path, ops, cpu):
+    checkout, env = copy_checkout(), borrowing_env("own env")
     Path("modules/tools").mkdir(parents=True)
     Path("modules/tools/1.0").write_text("#%Module\nsetenv FROM_MODULE tools-1.0\n")
     Path("slurmkit.toml").write_text('modules = ["tools/1.0"]')
     site = {"MODULEPATH": str(tmp_path / "modules")}
 
-    first = build(
-        checkout, "--env", env, f"--ops={ops}", f"--cpu-arch={cpu}", "--installer=pip", env=os.environ | site
-    )
+    options = [f"--ops={ops}", f"--cpu-arch={cpu}", "--installer=pip"]
+    first = build(checkout, "--env", env, *options, env=os.environ | site)
     assert ("-march=native on n" in first.stderr) == (cpu == "job")
     again = build(checkout, env=os.environ | site)
     assert "ready" in again.stderr and not any(
@@ -62,6 +61,7 @@ def test_a_job_with_zero_offload_compiles_nothing(cluster, hub, tmp_path, ops, c
     assert "`module load tools/1.0` failed" in activated(checkout, "true", expect=1).stderr
 
     if ops == "default":
+        request.getfixturevalue("hub")  # Only now: it would keep pip from its index.
         variables = site | {name: os.environ[name] for name in ("SLURM_CONF", "HF_ENDPOINT")}
         report = activated(checkout, "slurmkit doctor --on-node", env=variables, expect=1).stdout
         assert "the prebuilt CPU Adam runs on this processor" in report

@@ -1,17 +1,20 @@
+import fcntl
 import json
 import os
 import platform
+import runpy
 import shutil
 import sys
 import venv
 import zipfile
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 from support import REPO, execute
 from support.environments import activated, build, copy_checkout
 
-from slurmkit.core.errors import SlurmkitError, UsageError
+from slurmkit.core.errors import SlurmkitError, UsageError, say
 
 
 def test_activation_says_when_nothing_is_built():
@@ -48,6 +51,7 @@ def test_activation_enters_a_conda_environment_without_conda(tmp_path):
         (["--cuda", "twelve"], 2, "is 'twelve'"),
         (["--gpu-arch", "h1000"], 2, "Did you mean 'h100'"),
         (["--ops", "cpu_adma"], 2, "--ops names 'cpu_adma'"),
+        (["--srun=-C 'a"], 2, "--srun cannot be split"),
         (["--env", "."], 2, "holds files and is not a Python environment"),
         (["--module", "no/such"], 1, "no/such"),
     ],
@@ -57,6 +61,67 @@ def test_mistakes_stop_the_build_before_it_makes_anything(options, code, said):
     done = build(checkout, *options, expect=code)
     assert said in done.stderr and "hint:" in done.stderr and "Traceback" not in done.stderr
     assert not (checkout / ".venv").exists()
+
+
+def lend_pip(env):
+    """Quicker than installing it."""
+    next(env.glob("lib/*/site-packages")).joinpath("pip").symlink_to(Path(find_spec("pip").origin).parent)
+
+
+def test_the_builder_needs_only_the_standard_library():
+    script, env = REPO / "envsetup/build.py", os.environ | {"SLURMKIT_MODULES": "gcc"}
+    assert execute(sys.executable, "-BS", script, "--print-modules", env=env).stdout == "gcc\n"
+
+
+@pytest.fixture
+def rebuild(monkeypatch, capfd):
+    """Runs build.py on an environment whose packages are in place. Gives its exit code and its words."""
+    checkout = copy_checkout()
+    venv.create(checkout / ".venv", symlinks=True)
+    packages = next(checkout.glob(".venv/lib/*/site-packages"))
+    (packages / "borrowed.pth").write_text(f"{checkout}\n")
+    files = {
+        "torch/__init__.py": "",
+        "torch/version.py": "cuda = '12.8'",
+        "torch-2.13.0.dist-info/METADATA": "Name: torch\nVersion: 2.13.0",
+        "deepspeed/__init__.py": "",
+        "deepspeed/git_version_info_installed.py": "installed_ops = {}",
+        "deepspeed-0.20.3.dist-info/METADATA": "Name: deepspeed\nVersion: 0.20.3",
+    }
+    for name, text in files.items():
+        (packages / name).parent.mkdir(exist_ok=True)
+        (packages / name).write_text(text)
+    (checkout / ".venv/bin/slurmkit").touch()
+    (checkout / ".venv/slurmkit-env.json").write_text('{"ours": true}')
+    monkeypatch.syspath_prepend(REPO / "envsetup")
+    script = runpy.run_path(checkout / "envsetup/build.py")
+    monkeypatch.setattr(fcntl, "flock", lambda *_: None)  # The lock is held until the process ends.
+    monkeypatch.setattr(script["Installer"], "install", lambda *_, **__: say("installing"))
+    monkeypatch.setattr(script["Installer"], "remove", lambda _, name: say(f"removing {name}"))
+
+    def run(*options, compiler="no-compiler"):
+        monkeypatch.setenv("CXX", compiler)
+        monkeypatch.setattr(sys, "argv", ["build.py", *options])
+        return script["main"](), capfd.readouterr().err
+
+    return run
+
+
+def test_with_no_compiler_or_a_useless_one_the_build_still_succeeds(rebuild):
+    code, said = rebuild()
+    assert code == 0 and "there is no no-compiler" in said and "ready" in said
+    code, said = rebuild(compiler="false")
+    assert code == 0 and "warning: DeepSpeed's ops were not built" in said and "ready" in said
+    assert "error" not in said and "installing" not in said
+    assert rebuild("--ops=cpu_adam", compiler="false")[0] == 1
+
+
+def test_choices_are_kept_and_can_be_taken_back(rebuild):
+    rebuild("--cuda=cpu", "--srun=-p gpu")
+    assert "installing" not in rebuild()[1]
+    assert json.loads(Path("my checkout/.venv/slurmkit-env.json").read_text())["choices"]["srun"] == "-p gpu"
+    assert "removing torch" in rebuild("--cuda=default")[1]
+    assert "removing" not in rebuild("--with=datasets")[1]
 
 
 def test_the_torch_build_follows_the_cuda_version(monkeypatch, tmp_path):
@@ -75,12 +140,18 @@ def test_the_torch_build_follows_the_cuda_version(monkeypatch, tmp_path):
             wheel.writestr(f"{name}.dist-info/RECORD", "")
     for name in [name for name in os.environ if name.startswith("PIP_")]:
         monkeypatch.delenv(name)
-    monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
+    Path("site.txt").write_text("torch<3")
+    site = ["user = true", "constraint = site.txt", f"extra-index-url = {tmp_path.as_uri()}/cu129"]
+    Path("pip.conf").write_text("\n".join(["[install]", *site]))
+    monkeypatch.setenv("PIP_CONFIG_FILE", "pip.conf")  # As sites have it.
     monkeypatch.setenv("PIP_DISABLE_PIP_VERSION_CHECK", "1")
     installer = Installer("pip", tmp_path / "env", REPO)
-    installer.create()
+    venv.create("env", symlinks=True)
+    lend_pip(tmp_path / "env")
     installer._add_torch("12.7", tmp_path.as_uri(), {})
     assert installed_versions(tmp_path / "env")["torch"] == "2.99.0+cu126"
+    installer.remove("torch")
+    assert "torch" not in installed_versions(tmp_path / "env")
     with pytest.raises(SlurmkitError, match=r"has no torch>=.* for CUDA cpu"):
         installer._add_torch("cpu", tmp_path.as_uri(), {})
 
