@@ -5,42 +5,64 @@ import inspect
 import os
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
-from types import TracebackType
+from types import CodeType, FrameType, TracebackType
 from typing import Any
 
 from slurmkit.compute.imports import after_import
 from slurmkit.core import hub
-from slurmkit.core.errors import SlurmkitError, say
+from slurmkit.core.errors import SlurmkitError, near_miss, say
 from slurmkit.core.files import read_json
 from slurmkit.core.hub_datasets import exact_builder
 from slurmkit.core.repos import Repo, is_commit, is_repo_name
 
-_LOADERS = {"from_pretrained", "pipeline", "load_dataset", "hf_hub_download", "snapshot_download"}
+Kinds = tuple[type[Exception], ...]
+Line = tuple[CodeType, int]
+_LOADERS = {"from_pretrained", "pipeline", "load_dataset", "watched"}  # The last is our own wrapper.
 
 
 class HubMissError(SlurmkitError):
     """The script asked for something that was not prefetched."""
 
 
-def describe_miss(cache: hub.Cache, repo: Repo, commit: str | None, file: str | None) -> HubMissError | None:
-    """None where the repository has no such file: libraries try many optional ones."""
+def describe_miss(
+    cache: hub.Cache, repo: Repo, commit: str | None, file: str | None
+) -> tuple[Kinds, HubMissError]:
+    """Also the errors that it would explain: libraries try many optional files, so it may be harmless."""
+    from huggingface_hub.errors import LocalEntryNotFoundError
+
     what, command = str(repo), repo.command()
+    explains: Kinds = (OSError, ValueError, TypeError, AttributeError)
     if commit and file and cache.snapshot(repo, commit).is_dir():
         listing = (read_json(cache.receipt(repo, commit)) or {}).get("listing")
         if listing is not None and file not in listing:
-            return None
+            message = f"offline-miss: {repo} has no file {file}, in the cache or on the hub"
+            hint = near_miss(file, listing) or f"That is at commit {commit:.8}."
+            return (LocalEntryNotFoundError,), HubMissError(message, hint)
         if listing:
             what, command = f"{file} of {repo}", repo.command("--include", file)
+        else:  # Another tool filled the cache, and only the hub knows whether the file exists.
+            explains = (OSError,)
     hint = f"This job reads {cache.hub}."
     known = read_json(hub.known_caches(os.environ)) or {}
     if others := [path for path in known if path != str(cache.hub) and Path(path, repo.folder_name).is_dir()]:
         hint += f" An earlier prefetch put it in {others[-1]}: submit with HF_HUB_CACHE set to that."
     elif not commit and (held := _revisions_held(cache, repo)):
         hint += f" It has other revisions, which load with revision=: {', '.join(held[:5])}."
-    return HubMissError(f"offline-miss: {what} is not in the cache. On a login node, run: {command}", hint)
+    message = f"offline-miss: {what} is not in the cache. On a login node, run: {command}"
+    return explains, HubMissError(message, hint)
+
+
+def _loading_line(outermost_first: Iterable[tuple[FrameType, int]]) -> Line | None:
+    """The line, usually the script's, that called a loader."""
+    line = None
+    for frame, number in outermost_first:
+        if frame.f_code.co_name in _LOADERS:
+            return line
+        line = frame.f_code, number
+    return None
 
 
 def _revisions_held(cache: hub.Cache, repo: Repo) -> list[str]:
@@ -53,7 +75,7 @@ class Watch:
     def __init__(self, run_dir: Path, speaks: bool) -> None:
         self.run_dir, self.speaks = run_dir, speaks
         self.commits: dict[tuple[Path, Repo], str] = {}
-        self.miss: HubMissError | None = None
+        self.misses: dict[Line | None, dict[Kinds, HubMissError]] = {}
         self.said: set[str] = set()
 
     def install(self) -> None:
@@ -93,7 +115,9 @@ class Watch:
     def _missed(self, cache: hub.Cache, repo: Repo, commit: str | None, file: str | None = None) -> None:
         if commit and cache.commit(repo) != commit:  # A plain prefetch would fill another commit.
             repo = replace(repo, revision=commit)
-        self.miss = describe_miss(cache, repo, commit, file) or self.miss
+        explains, error = describe_miss(cache, repo, commit, file)
+        line = _loading_line(reversed(list(traceback.walk_stack(sys._getframe()))))
+        self.misses.setdefault(line, {})[explains] = error
 
     def _wrapper(self, *names: str) -> Callable[[Any], None]:
         def wrap(owner: Any) -> None:
@@ -153,8 +177,9 @@ class Watch:
         trace: TracebackType | None,
     ) -> None:
         """The libraries hide the miss behind errors of their own, which name neither repository nor cache."""
-        loading = _LOADERS & {frame.f_code.co_name for frame, _ in traceback.walk_tb(trace)}
-        if self.miss and loading and isinstance(error, OSError | ValueError | TypeError | AttributeError):
+        line = _loading_line(traceback.walk_tb(trace))
+        misses = self.misses.get(line, {}) if line else {}
+        if fitting := [kinds for kinds in misses if isinstance(error, kinds)]:
             traceback.print_exception(error)
-            kind, error = HubMissError, self.miss
+            kind, error = HubMissError, misses[max(fitting, key=len)]  # The surest.
         then(kind, error, trace)

@@ -64,17 +64,40 @@ def test_a_miss_names_the_command_that_mends_it(hub, tmp_path):
     slurmkit.prefetch("acme/model")
     log = run(READ, "extra.onnx", expect=1, HF_HOME=str(tmp_path / "other"))
     assert "run: slurmkit prefetch acme/model\n" in log and f"put it in {tmp_path}/hf/hub" in log
-    assert "--include" not in run(READ, "never-existed", directory="optional", expect=1)
+    log = run(READ, "versoin", directory="never", expect=1)
+    assert "acme/model has no file versoin, so prefetch cannot help" in log and "mean 'version'" in log
+    assert "slurmkit prefetch" not in log
 
     log = run(READ, "extra.onnx", expect=1)
     command(*shlex.split(log.partition("On a login node, run: slurmkit ")[2].splitlines()[0]))
     assert "read mended" in run(READ, "extra.onnx")
 
 
+def test_a_harmless_miss_is_not_blamed_for_another_error(hub):
+    from huggingface_hub import snapshot_download
+
+    publish(hub, "one")
+    snapshot_download("acme/model", cache_dir="hf/hub", endpoint=hub.url)
+    script = """
+import contextlib, huggingface_hub as hub
+def from_pretrained(name, error=None):
+    with contextlib.suppress(OSError):
+        hub.hf_hub_download(name, "optional.json")
+    if error:
+        raise error
+from_pretrained("acme/optional")
+from_pretrained("acme/model", TypeError("a wrong keyword"))
+"""
+    log = run(script, expect=1)
+    assert "TypeError: a wrong keyword" in log and "offline-miss" not in log
+
+
 def test_a_job_gets_the_dataset_that_it_names_or_none(hub):
     hub.publish("datasets/acme/corpus", two_config_dataset("-old"), refs=["v1"])
     hub.publish("datasets/acme/corpus", two_config_dataset("-new"))
-    slurmkit.prefetch(datasets="acme/corpus@v1:main")
+    (result,) = slurmkit.prefetch(datasets="acme/corpus@v1:main")
+    assert result.proved == ["train (3 rows)", "test (1 rows)"]
+    assert result.files == ["main/test.jsonl", "main/train.jsonl"]
     script = """
 import sys; sys.modules["torch"] = None
 from datasets import load_dataset
@@ -83,6 +106,10 @@ load_dataset("acme/corpus", "main")
 """
     log = run(script, expect=1)
     assert "got a-old" in log and "run: slurmkit prefetch datasets/acme/corpus:main\n" in log
+
+    (result.path / "corpus-train.arrow").write_bytes(b"rot")
+    with pytest.raises(slurmkit.SlurmkitError, match="is damaged"):
+        slurmkit.prefetch(datasets="acme/corpus@v1:main", check=True)
 
 
 @pytest.mark.full

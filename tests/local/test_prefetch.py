@@ -31,9 +31,14 @@ def test_a_model_is_fetched_proved_and_then_costs_one_request(hub, monkeypatch):
     assert (result["commit"], result["left_out"]) == (commit, sorted(extras))
 
     hub.requests.clear()
-    monkeypatch.setattr(sys, "executable", "/no/second/proof")
-    assert slurmkit.prefetch("acme/model")[0].proved == result["proved"]
-    assert [path for _, path in hub.requests if "acme" in path] == ["/api/models/acme/model/revision/main"]
+    script = """
+import sys, slurmkit
+sys.executable = "/no/second/proof"
+print(slurmkit.prefetch("acme/model")[0].proved)
+assert not {"huggingface_hub.hf_api", "huggingface_hub.file_download"} & sys.modules.keys(), "slow imports"
+"""
+    assert execute(sys.executable, "-c", script).stdout == f"{result['proved']}\n"
+    assert hub.requests == [("GET", "/api/models/acme/model/revision/main")]
 
 
 def test_check_uses_no_network_and_reads_what_another_tool_cached(hub):
@@ -97,11 +102,27 @@ def test_a_pinned_revision_never_moves_main(hub, capsys):
     assert (result.path / "a.onnx").read_bytes() == b"b"  # Whoever loaded it by name still can.
 
 
+def test_moving_main_does_not_take_weights_away_in_silence(hub, capsys):
+    hub.publish("acme/code", WEIGHTS | {"own.py": ""})
+    slurmkit.prefetch("acme/code")
+    hub.publish("acme/code", {"model-1-of-1.safetensors": safetensors("v"), "own.py": ""})
+    hub.publish("acme/model", WEIGHTS | {"preprocessor_config.json": {"auto_map": {"A": "acme/code--own.A"}}})
+    assert "model-1-of-1.safetensors" in slurmkit.prefetch("acme/model")[1].files
+
+    hub.publish("acme/code", {"model-1-of-1.safetensors": safetensors("u"), "own.py": ""})
+    slurmkit.prefetch("acme/code", exclude="*.safetensors")
+    assert "--exclude leaves out model-1-of-1.safetensors, which the cache had" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("broken", "complaint"),
     [
         ({"model.safetensors": safetensors("w")[:-9]}, "its header describes"),
-        ({"config.json": {"model_type": "from_the_future", "transformers_version": "99"}}, "from_the_future"),
+        pytest.param(
+            {"config.json": {"model_type": "from_the_future", "transformers_version": "99"}},
+            "from_the_future",
+            marks=pytest.mark.full,
+        ),
         pytest.param(
             {"config.json": TINY_CONFIG, "tokenizer_config.json": {}}, "no vocabulary", marks=pytest.mark.full
         ),
@@ -123,6 +144,7 @@ def test_the_index_names_the_shards(hub):
     assert slurmkit.prefetch("acme/model")[0].proved == ["2 weight files (2 tensors)"]
 
 
+@pytest.mark.full  # By default, test_hub_watch.py prepares a dataset and loads it.
 def test_a_dataset_is_prepared_proved_and_repaired(hub):
     hub.publish("datasets/acme/corpus", two_config_dataset())
     (result,) = slurmkit.prefetch(datasets="acme/corpus:main")

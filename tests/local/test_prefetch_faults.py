@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -38,7 +39,10 @@ def content():
 def held_download(hub):
     """A prefetch that has 3 MB of the weights, and waits for more."""
     hub.hold_after[NAME] = 3_000_000
-    process = subprocess.Popen([SLURMKIT, "prefetch", "acme/model"], stderr=subprocess.PIPE, text=True)
+    heeds_ctrl_c = ["env", "--default-signal=INT"]  # Tests that were started with & inherit it ignored.
+    process = subprocess.Popen(
+        [*heeds_ctrl_c, SLURMKIT, "prefetch", "acme/model"], stderr=subprocess.PIPE, text=True
+    )
     wait_for(lambda: any(p.stat().st_size > 1e6 for p in Path("hf").rglob("*.incomplete")), "a partial file")
     with process:
         try:
@@ -60,7 +64,7 @@ def test_an_interrupted_download_continues(hub, how):
     assert content() == WEIGHTS
 
 
-@pytest.mark.parametrize("ranges", [True, False])
+@pytest.mark.parametrize("ranges", [True, pytest.param(False, marks=pytest.mark.full)])
 def test_a_dropped_connection_is_taken_up_again(hub, ranges):
     hub.ranges, hub.hold_after[NAME] = ranges, 3_000_000
     hub.release.set()
@@ -210,3 +214,13 @@ def test_a_cache_on_scratch_ends_the_warning_and_keeps_the_login(hub, monkeypatc
     assert slurmkit.prefetch("acme/gated")[0].path.is_relative_to(tmp_path / "scratch")
     assert "home directory" not in capsys.readouterr().err
     assert not any(TOKEN in path.read_text() for path in Path("scratch").rglob("*.json"))
+
+
+@pytest.mark.parametrize("scheme", ["http", "https"])
+def test_these_tests_let_no_process_reach_another_host(hub, scheme):
+    with closing(Hub()) as other:
+        env = os.environ | {"HF_ENDPOINT": f"{scheme}://localhost:{other.server_port}"}
+        script = "from huggingface_hub import model_info; model_info('acme/model')"
+        execute(sys.executable, "-c", script, env=env, expect=1)
+    assert hub.strays and not other.requests
+    hub.strays.clear()

@@ -90,6 +90,7 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos = {}
         self.requests = []  # (method, path)
+        self.strays = []  # Other hosts that a client asked for, taking this server for its proxy
         self.sent = []  # (file name, first offset) of each download
         self.sizes = self.ranges = self.checksums = True
         self.storage = None  # Another Hub with the same repositories, to which downloads are redirected
@@ -147,6 +148,9 @@ class Handler(BaseHTTPRequestHandler):
 
     def answer(self):
         hub, url = self.server, urlsplit(self.path)
+        if not self.path.startswith("/"):
+            hub.strays.append(self.path)
+            return self.reply({}, 403, Connection="close")
         form = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()
         self.query = parse_qs(url.query) | parse_qs(form)
         hub.requests.append((self.command, url.path))
@@ -192,7 +196,7 @@ class Handler(BaseHTTPRequestHandler):
             {"id": f"{owner}/{short}", "sha": commit, "siblings": [{"rfilename": n} for n in tree]}
         )
 
-    do_GET = do_HEAD = do_POST = answer
+    do_GET = do_HEAD = do_POST = do_CONNECT = answer
 
     def send_tree(self, tree, under, verb):
         entries = {}
@@ -244,15 +248,21 @@ class Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
-    """A hub, at which this process and its children are pointed, with an empty cache and no token."""
-    from huggingface_hub import constants
+    """A hub, at which this process and its children are pointed, with an empty cache and no token.
+
+    It is also their proxy, so a request for any other host is refused, and fails the test.
+    """
+    from huggingface_hub import close_session, constants
 
     hub, home = Hub(), tmp_path / "hf"
     for name in ("HF_TOKEN", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "HF_HUB_OFFLINE", "HF_TOKEN_PATH"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("HF_ENDPOINT", hub.url)
     monkeypatch.setenv("HF_HOME", str(home))
-    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    for scheme, value in {"http": hub.url, "https": hub.url, "all": hub.url, "no": "127.0.0.1"}.items():
+        monkeypatch.setenv(f"{scheme}_proxy", value)
+        monkeypatch.setenv(f"{scheme.upper()}_PROXY", value)
+    close_session()  # It reads them when it opens.
     # This process may have read the variables already.
     monkeypatch.setattr(constants, "ENDPOINT", hub.url)
     template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
@@ -262,10 +272,14 @@ def hub(monkeypatch, tmp_path):
     look_up = socket.getaddrinfo
 
     def only_loopback(host, *rest, **options):
-        assert host == "127.0.0.1", f"a test with its own hub tried to reach {host}"
+        if host != "127.0.0.1":
+            hub.strays.append(host)
+            raise socket.gaierror(f"a test with its own hub tried to reach {host}")
         return look_up(host, *rest, **options)
 
     monkeypatch.setattr(socket, "getaddrinfo", only_loopback)
     monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(home / "token"))
     yield hub
     hub.close()
+    close_session()
+    assert not hub.strays, "a test with its own hub tried to reach other hosts"

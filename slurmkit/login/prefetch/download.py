@@ -11,8 +11,6 @@ import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download
-
 from slurmkit.core.errors import SlurmkitError, say
 from slurmkit.login.prefetch.libraries import NO_LOCKS
 from slurmkit.login.prefetch.remote import Hub
@@ -104,6 +102,8 @@ class Downloader:
         )
 
     def _through_xet(self, store: Store, file: HubFile) -> str | None:
+        from huggingface_hub import hf_hub_download
+
         repo, hub = store.repo, self.hub
         download = functools.partial(
             hf_hub_download, repo_type=repo.kind, revision=store.commit, cache_dir=store.cache.hub

@@ -77,7 +77,7 @@ def publish(store: Store, hub: Hub) -> None:
         say(f"{repo} moved from {before!s:.8} to {store.commit:.8}. Runs that have begun keep their own.")
     store.set_ref(repo)
     if repo != main and store.cache.commit(main) is None:
-        if "main" not in store.receipt:
+        if not store.receipt.get("main"):  # None if the hub did not answer last time.
             store.receipt["main"] = hub.main_commit(repo)
             store.save()
         if store.receipt["main"] == store.commit:

@@ -117,7 +117,15 @@ class Planner:
         asked = {name for name in listing if selection.matches(name, self.options.include)}
         if (before := self.cache.commit(repo)) not in (None, plan.store.commit):
             # Whoever fetched these loads them by this revision's name, which is about to move.
-            asked |= set(Store(self.cache, repo, str(before)).names_on_disk()) & set(listing)
+            held = Store(self.cache, repo, str(before)).names_on_disk()
+            asked |= set(held) & set(listing)
+            if any(map(selection.is_weights, held)):  # A request for code alone moves the name too.
+                chosen |= selection.needed(listing, exclude)
+            if lost := [name for name in held if name in listing and selection.matches(name, exclude)]:
+                say(
+                    f"warning: {repo} is moving to a new commit, where --exclude leaves out {min(lost)}, "
+                    f"which the cache had. Before a job loads that: {repo.command()}"
+                )
         return chosen | {name for name in asked if not selection.matches(name, exclude)}
 
     def _model(self, plan: Plan) -> None:

@@ -9,17 +9,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from difflib import get_close_matches
 from typing import Any, TypeVar
+from urllib.parse import quote
 
-from huggingface_hub import (
-    HfApi,
-    __version__,
-    constants,
-    errors,
-    get_hf_file_metadata,
-    get_session,
-    get_token,
-    hf_hub_url,
-)
+import huggingface_hub  # Its larger parts load on first use, and seeing that nothing is missing needs none.
+from huggingface_hub import __version__, constants, errors, get_session, get_token
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
 from slurmkit.core.errors import SlurmkitError, near_miss, say
@@ -44,12 +37,16 @@ def _http() -> Any:
 
 @contextlib.contextmanager
 def online() -> Iterator[None]:
-    """People set HF_HUB_OFFLINE in their profile for the sake of their jobs. It is not meant for prefetch."""
-    before, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, False
+    """People set HF_HUB_OFFLINE in their profile for the sake of their jobs. It is not meant for prefetch.
+
+    Telemetry costs a request of its own, and one on every call where a mirror does not serve it.
+    """
+    before = constants.HF_HUB_OFFLINE, constants.HF_HUB_DISABLE_TELEMETRY
+    constants.HF_HUB_OFFLINE, constants.HF_HUB_DISABLE_TELEMETRY = False, True
     try:
         yield
     finally:
-        constants.HF_HUB_OFFLINE = before
+        constants.HF_HUB_OFFLINE, constants.HF_HUB_DISABLE_TELEMETRY = before
 
 
 def _plain_headers() -> dict[str, str]:
@@ -70,7 +67,6 @@ class Hub:
         self.cache = cache
         self.endpoint = (os.environ.get("HF_ENDPOINT") or constants.ENDPOINT).rstrip("/")
         self.address = re.sub("//[^/]*@", "//", self.endpoint)  # Fit to show: no password.
-        self.api = HfApi(endpoint=self.endpoint)
 
     def ask(self, repo: Repo, request: Callable[[], T], progress: Callable[[], int] = int) -> T:
         """Make a request, again after a passing fault. A try that made `progress` is not counted."""
@@ -92,8 +88,10 @@ class Hub:
                 time.sleep(max(wait_s, asked_s))
 
     def _info(self, repo: Repo) -> Any:
-        timeout_s = constants.HF_HUB_ETAG_TIMEOUT
-        return self.api.repo_info(repo.name, revision=repo.revision, repo_type=repo.kind, timeout=timeout_s)
+        path = f"{repo.kind}s/{repo.name}/revision/{quote(repo.revision, safe='')}"
+        response = self._get(path, timeout_s=constants.HF_HUB_ETAG_TIMEOUT)
+        hf_raise_for_status(response)
+        return response.json()
 
     def _not_a_hub(self, what: str) -> SlurmkitError:
         return SlurmkitError(
@@ -104,14 +102,14 @@ class Hub:
         """The commit that the revision means now, and the names of its files."""
         try:
             info = self.ask(repo, lambda: self._info(repo))
+            commit, names = str(info["sha"]), [str(file["rfilename"]) for file in info.get("siblings") or []]
         except (ValueError, KeyError, TypeError):
             raise self._not_a_hub(f"its description of {repo} cannot be read") from None
-        names = [sibling.rfilename for sibling in info.siblings or []]
-        if not is_commit(info.sha or ""):
+        if not is_commit(commit):
             raise self._not_a_hub(f"it names no commit for {repo}")
         if outside := [name for name in names if {"", ".", ".."} & set(name.split("/"))]:
             raise self._not_a_hub(f"it lists {outside[0]!r}, which is outside {repo}")
-        return info.sha, names
+        return commit, names
 
     def require_access(self, repo: Repo) -> None:
         """A gated repository describes itself to anyone. Only a request for a file meets the gate."""
@@ -121,23 +119,24 @@ class Hub:
 
     def main_commit(self, repo: Repo) -> str | None:
         with contextlib.suppress(Exception):
-            return str(self._info(replace(repo, revision="main")).sha)
+            return str(self._info(replace(repo, revision="main"))["sha"])
         return None
 
     def _url(self, repo: Repo, commit: str, name: str) -> str:
-        return hf_hub_url(repo.name, name, repo_type=repo.kind, revision=commit, endpoint=self.endpoint)
+        return huggingface_hub.hf_hub_url(
+            repo.name, name, repo_type=repo.kind, revision=commit, endpoint=self.endpoint
+        )
 
     def describe(self, repo: Repo, commit: str, name: str) -> HubFile:
         url = self._url(repo, commit, name)
-        found = self.ask(repo, lambda: get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT))
+        timeout_s = constants.HF_HUB_ETAG_TIMEOUT
+        found = self.ask(repo, lambda: huggingface_hub.get_hf_file_metadata(url, timeout=timeout_s))
         if not re.fullmatch(r"\w[\w.=+-]{0,199}", found.etag or ""):
             raise self._not_a_hub(f"the ETag of {name} is {found.etag!r}")
         size_bytes = found.size
         if size_bytes is None and found.location != url:  # A redirect may leave the size to its target.
             with contextlib.suppress(Exception):
-                target = get_session().head(
-                    url, headers=_plain_headers(), timeout=constants.HF_HUB_ETAG_TIMEOUT
-                )
+                target = get_session().head(url, headers=_plain_headers(), timeout=timeout_s)
                 size_bytes = int(target.headers["Content-Length"]) if target.is_success else None
         # Some mirrors say 0 for a size that they do not know.
         return HubFile(name, str(found.etag), 0 if found.etag == _EMPTY_FILE else size_bytes or None)
@@ -200,10 +199,9 @@ class Hub:
             "Check the name, your token's permissions, and whether your site's mirror or proxy allows it.",
         )
 
-    def _get(self, path: str, **parameters: Any) -> Any:
-        """A quick question that only improves a message."""
+    def _get(self, path: str, timeout_s: float = 5, **parameters: Any) -> Any:
         url = f"{self.endpoint}/api/{path}"
-        return get_session().get(url, params=parameters, headers=build_hf_headers(), timeout=5)
+        return get_session().get(url, params=parameters, headers=build_hf_headers(), timeout=timeout_s)
 
     def _token_is_refused(self, said: str) -> bool:
         if not get_token():
