@@ -15,7 +15,8 @@ from slurmkit.login.prefetch import prefetch
 def test_no_slurm_is_a_finding_and_the_rest_goes_on(hub, monkeypatch):
     monkeypatch.setattr(login, "PATIENCE_S", 60)  # The machine may be busy.
     env = {"PATH": "/nonexistent", "TRANSFORMERS_CACHE": "/old", "HF_TOKEN": TOKEN}
-    done = CliRunner().invoke(main, ["doctor", "--json", "--on-node"], env=env, catch_exceptions=False)
+    words = ["doctor", "--json", "--on-node", "--", "--gpus=1"]
+    done = CliRunner().invoke(main, words, env=env, catch_exceptions=False)
     assert done.exit_code == 1
     checks = {check["check"]: check for check in json.loads(done.stdout)}
     assert {"slurm", "runs", "cache", "hub", "versions", "variables", "job"} <= checks.keys()

@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from slurmkit.login.doctor import software, storage
+from slurmkit.login.doctor import job, software, storage
 from slurmkit.login.doctor.checks import ok, run_all
 from slurmkit.login.doctor.site import Place, Site, check_site
 
@@ -86,6 +86,20 @@ def test_storage_findings(monkeypatch, tmp_path):
     monkeypatch.setattr(storage, "_mount", lambda path: ("xfs" if path == tmp_path else "nfs4", []))
     assert "this node's own" in finding()
     assert not list(tmp_path.iterdir())
+
+
+def test_a_check_that_breaks_says_why():
+    (check,) = run_all({"site": lambda: int("N/A")}, 60)
+    assert check.status == "warning" and "N/A" in check.message
+
+
+@pytest.mark.parametrize(("flag", "option"), [("", "--gres=gpu:1"), ("gpus-per-node", "--gpus-per-node=1")])
+def test_the_job_asks_for_its_gpu_as_the_site_wants(monkeypatch, flag, option):
+    monkeypatch.setenv("SLURMKIT_GPU_FLAG", flag)
+    monkeypatch.setattr(job, "read_site", lambda patience_s: Site(CONFIG, [LOW]))
+    monkeypatch.setattr(job.slurm, "call", lambda *_: "gpu:4")
+    assert job._resources(Place(), [])[-1] == option
+    assert option not in job._resources(Place(), ["--gpus=2"])
 
 
 def test_a_check_that_hangs_becomes_a_finding():

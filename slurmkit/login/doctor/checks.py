@@ -34,6 +34,8 @@ def run_all(checks: Mapping[str, Callable[[], list[Check]]], limit_s: float) -> 
             results[name] = [warning(name, error.message, error.hint or "Ask your site's support.")]
         except OSError as error:
             results[name] = [warning(name, str(error), "Check that path and its permissions.")]
+        except Exception as error:  # A site's surprise must not pass for a check that hangs.
+            results[name] = [warning(name, f"the check broke: {error!r}", "Report this to slurmkit.")]
 
     # Daemons, since nothing can interrupt a call into a file system that has stalled.
     threads = [threading.Thread(target=run, args=(name,), daemon=True) for name in checks]

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from subprocess import DEVNULL, PIPE, Popen
 
-from slurmkit.core import catalog, slurm
+from slurmkit.core import catalog, settings, slurm
 from slurmkit.core.environment import existing
 from slurmkit.core.errors import SlurmError, say
 from slurmkit.core.hub import find_cache
@@ -17,6 +17,7 @@ from slurmkit.core.units import format_duration
 from slurmkit.login.doctor.checks import Check, warning
 from slurmkit.login.doctor.node import MARK
 from slurmkit.login.doctor.site import Place, read_site
+from slurmkit.login.environ import outside_job
 
 _SIZE = ("--nodes=1", "--ntasks=1", "--cpus-per-task=2", "--mem=4G", "--time=5")
 _ENTER = 'if [[ -n $SLURMKIT_ACTIVATE ]]; then source "$SLURMKIT_ACTIVATE" || exit; fi; exec "$@"'
@@ -39,26 +40,19 @@ def _marker(folder: Path) -> Iterator[Path]:
 
 def _resources(place: Place, extra: Sequence[str]) -> list[str]:
     options = [f"--{name}={value}" for name, value in vars(place).items() if value]
-    if not any(re.match("--gres|--gpus|-G", word) for word in extra):
-        name = (read_site(patience_s=20).partition(place) or {}).get("PartitionName")
-        if name and "gpu" in slurm.call("sinfo", "--noheader", "--format=%G", f"--partition={name}"):
-            options.append("--gres=gpu:1")
+    name = (read_site(patience_s=20).partition(place) or {}).get("PartitionName")
+    asks_for_gpus = any(re.match("--gres|--gpus|-G", word) for word in extra)
+    if name and not asks_for_gpus and "gpu" in slurm.call("sinfo", "-h", "-o%G", f"--partition={name}"):
+        flag = settings.get("gpu_flag") or "gres"
+        options.append("--gres=gpu:1" if flag == "gres" else f"--{flag}=1")
     return [*_SIZE, *options, *extra]
 
 
 def _send(options: list[str], markers: list[list[str]]) -> tuple[int, str, str]:
-    inside = (
-        ("SLURM_", "SRUN_") if "SLURM_JOB_ID" in os.environ else ()
-    )  # They would make this a step of that job.
-    env = {
-        name: value
-        for name, value in os.environ.items()
-        if name == "SLURM_CONF" or not name.startswith(inside)
-    }
     program = [sys.executable, "-m", "slurmkit.login.doctor.node", json.dumps(markers)]
     command = ["srun", "--job-name=slurmkit-doctor", *options, "bash", "-c", _ENTER, "doctor", *program]
     with Popen(
-        command, env=env, text=True, errors="replace", stdin=DEVNULL, stdout=PIPE, stderr=PIPE
+        command, env=outside_job(), text=True, errors="replace", stdin=DEVNULL, stdout=PIPE, stderr=PIPE
     ) as srun:
         try:
             output, complaints = srun.communicate()

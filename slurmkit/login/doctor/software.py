@@ -87,7 +87,7 @@ def check_ops() -> list[Check]:
         if not nvcc or nvcc.partition(".")[0] != cuda.partition(".")[0]:
             message = f"fused Adam cannot be built: torch is for CUDA {cuda}, and nvcc is {nvcc or 'absent'}"
             return [warning("ops", message, f"{REBUILD} --module cuda/{cuda} --gpu-arch YOUR_GPU")]
-    if not ops and not shutil.which(os.environ.get("CXX", "c++")):
+    if not ops and not shutil.which(os.environ.get("CXX") or "c++"):
         return [
             warning(
                 "ops", "DeepSpeed's ops are not built, and there is no compiler", f"{REBUILD} --module gcc"
