@@ -92,9 +92,11 @@ class Chaos:
         rank.kill()
 
     def _dead_node(self, index):
-        node, before = self.nodes()[index], self.attempts()
+        node, before = self.nodes()[index], self.cluster.show(self.job)["Restarts"]
         self.cluster.crash(node)
-        wait_for(lambda: self.attempts() > before, lambda: self.cluster.log(self.job))
+        wait_for(
+            lambda: self.cluster.show(self.job)["Restarts"] != before, lambda: self.cluster.log(self.job)
+        )
         self.cluster.boot(node)
 
     def dead_node(self):

@@ -23,6 +23,7 @@ from slurmkit.core.link import Stage
 from slurmkit.core.workload import SMOKE_STEPS
 
 NODE_SILENCE_S = 20
+_LONGEST_GAP_S = 3
 _LAST_WORDS_S = 1  # For the other ranks' errors, and the failing rank's own exit.
 _EXIT_AFTER_PAUSE_S = 5  # For trackers to flush.
 _WARNINGS = {
@@ -39,9 +40,10 @@ class Attempt:
         self.plan, self.interruptions = plan, interruptions
         self.allocation = interruptions.allocation
         self.events = EventLog(plan.folder.events)
-        self.began = time.monotonic()
+        self.began = self.heard_at = time.monotonic()
+        self.listened_s = 0.0
         self.tally = Tally(self.allocation.nodes if self.allocation else [node.name()])
-        self.watchdog = Watchdog(plan.workload.hang_timeout_s, self.began)
+        self.watchdog = Watchdog(plan.workload.hang_timeout_s, 0)
         self.dumps: dict[str, StackDump] = {}
         self.saving_nodes: set[str] = set()
         self.ordered: set[str] = set()
@@ -70,7 +72,7 @@ class Attempt:
             outcome = Outcome(End.CRASHED, detail, fault=Fault.SCRIPT)
         interruptions = self.interruptions
         return replace(
-            outcome, warning=interruptions.warning, warned_at_once=interruptions.instant
+            outcome, warning=interruptions.cause, warned_at_once=interruptions.instant
         ), self._now()
 
     def _listen(self) -> None:
@@ -92,7 +94,10 @@ class Attempt:
             return
         if message["at"] < self.began or message["node"] not in self.tally.nodes:
             return  # From the attempt before.
-        self.tally.add(message, message["at"])
+        # While nothing at all gets through, as when the log's storage stalls, no node's silence counts.
+        self.listened_s += min(max(0, message["at"] - self.heard_at), _LONGEST_GAP_S)
+        self.heard_at = message["at"]
+        self.tally.add(message, self.listened_s)
         self.usage.add(message)
         if kind == "hello":
             self.launch.greet(message)
@@ -101,7 +106,7 @@ class Attempt:
         elif kind == "signal":
             self.interruptions.on_agent_signal(message["number"])
         elif kind == "beat" and self.tally.launched:
-            self.watchdog.observe(message, message["at"])
+            self.watchdog.observe(message, self.listened_s)
             self.saving_nodes.discard(message["node"])
             if any(stage == Stage.SAVE for stage, _ in message["stages"]):
                 self.saving_nodes.add(message["node"])
@@ -110,7 +115,7 @@ class Attempt:
 
     def _begin(self) -> None:
         self.tally.launched = True
-        self.watchdog = Watchdog(self.plan.workload.hang_timeout_s, time.monotonic())
+        self.watchdog = Watchdog(self.plan.workload.hang_timeout_s, self.listened_s)
         self.launch.record()
 
     def _make_round(self) -> None:

@@ -92,6 +92,11 @@ class Interruptions:
             self.instant = instant
             self.warn("signal")
 
+    @property
+    def cause(self) -> str | None:
+        """Some sites announce a preemption with the time limit's signal."""
+        return "preempted" if self.warning == "signal" and self.job and self.job.preempted else self.warning
+
     def warn(self, cause: str) -> None:
         if self.warning is None or cause == "stop":
             self.warning = cause

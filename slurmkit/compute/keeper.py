@@ -4,9 +4,10 @@ Launchers rewrite arguments and GPU lists, mix the ranks' output, and lose exit 
 real command untouched, gives it its own output pipes, and tells the agent how it ended.
 """
 
+import contextlib
 import os
 import shutil
-import signal
+import sys
 import threading
 import time
 from pathlib import Path
@@ -16,6 +17,7 @@ from slurmkit.core.link import LinkDir, link_dir
 from slurmkit.core.shield import WARNINGS
 
 BOOT_FOLDER = Path(__file__).with_name("boot")
+_WARNING_TRAVELS_S = 5
 
 
 def main() -> None:
@@ -31,9 +33,8 @@ def main() -> None:
         command = [*command, f"--local_rank={env['LOCAL_RANK']}"] if launch["wants_local_rank"] else command
         env.pop("CUDA_VISIBLE_DEVICES", None)  # deepspeed has set it to 0..n-1, which may be another job's.
         env.update(launch["gpu_list"])
-    blocked = set(WARNINGS)
-    if rank is None and workload["forward_signal"] == "USR1":
-        blocked.remove(signal.SIGUSR1)  # The command may be a shell script with a trap.
+    # Python unblocks them in the hook. Any other program, and all that it starts, would stay deaf to TERM.
+    blocked = WARNINGS if command[0] == sys.executable else ()
     processes.adopt_orphans()
     try:
         pid = processes.spawn(command, env, folder.output(rank, 1), folder.output(rank, 2), blocked)
@@ -47,8 +48,22 @@ def main() -> None:
             pass  # An adopted orphan.
     except ChildProcessError:
         return
-    folder.send("exited", rank=rank, code=os.waitstatus_to_exitcode(ended[1]), t=time.time())
+    code = os.waitstatus_to_exitcode(ended[1])
+    if rank is None and -code in WARNINGS:
+        _outlast_the_ranks(folder)
+    folder.send("exited", rank=rank, code=code, t=time.time())
     processes.kill_descendants()
+
+
+def _outlast_the_ranks(folder: LinkDir) -> None:
+    """A wrapper script dies of Slurm's warning, while the ranks that it started live on to save."""
+    deadline = time.monotonic() + _WARNING_TRAVELS_S
+    while not folder.pause.exists() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    with contextlib.suppress(ChildProcessError):
+        while folder.pause.exists() and not folder.ending.exists():
+            os.waitpid(-1, os.WNOHANG)
+            time.sleep(0.05)
 
 
 def _die_with_agent(folder: LinkDir) -> None:

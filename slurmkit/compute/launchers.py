@@ -54,18 +54,21 @@ def plan(launcher: str, layout: Layout, node: str, hostfile: str) -> list[Proces
         return [
             ([*PYTHON, "-m", "torch.distributed.run", "--max-restarts=0", "--no-python", *KEEPER], per_node)
         ]
+    # Without the run id, Lightning takes its ranks from Slurm's tasks.
+    like_torchrun = {"LOCAL_WORLD_SIZE": slots, "GROUP_RANK": node_rank, "TORCHELASTIC_RUN_ID": "slurmkit"}
     if launcher == "deepspeed":
         options = [f"--hostfile={hostfile}", "--no_ssh", f"--node_rank={node_rank}"]
         options += [f"--master_addr={layout.address}", f"--master_port={layout.port}"]
         options += ["--no_local_rank", "--no_python", "--quiet"]
-        return [([*PYTHON, "-m", "deepspeed.launcher.runner", *options, *KEEPER], _text(master))]
+        command = [*PYTHON, "-m", "deepspeed.launcher.runner", *options, *KEEPER]
+        return [(command, _text({**master, **like_torchrun}))]
     shared = {
         **master,
         "WORLD_SIZE": layout.world_size,
-        **dict.fromkeys(("LOCAL_WORLD_SIZE", "LOCAL_SIZE"), slots),
-        **dict.fromkeys(("GROUP_RANK", "CROSS_RANK"), node_rank),
+        "LOCAL_SIZE": slots,
+        "CROSS_RANK": node_rank,
         **dict.fromkeys(("GROUP_WORLD_SIZE", "CROSS_SIZE"), nodes),
-        "TORCHELASTIC_RUN_ID": "slurmkit",  # Lightning otherwise takes its ranks from Slurm's tasks.
+        **like_torchrun,
     }
     return [
         ([*KEEPER], _text({**shared, "RANK": rank, "LOCAL_RANK": local_rank}))

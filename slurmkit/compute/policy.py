@@ -1,5 +1,6 @@
 """What to do after an attempt, from the run's history alone. Pure."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -73,7 +74,7 @@ def decide(history: Sequence[Attempt], situation: Situation) -> Decision:
     ending = last.warning is not None or situation.state != JobState.RUNNING
     must_move = ending or _has_bad_nodes(last)
     if situation.can_requeue and (must_move or suspects):
-        excluded = [*dict.fromkeys([*(node for one in past for node in one.excluded), *suspects])]
+        excluded = [*dict.fromkeys([*_still_excluded(past), *suspects])]
         return Decision(Action.REQUEUE, f"leaving out {', '.join(suspects)}" if suspects else "", excluded)
     if not must_move:
         return Decision(Action.RESTART)
@@ -152,6 +153,14 @@ def _is_plain_bug(past: Sequence[_Past], situation: Situation) -> bool:
 def _has_bad_nodes(outcome: Outcome) -> bool:
     """They were lost, or the node check refused them."""
     return outcome.end == End.NODE_LOST or (outcome.end == End.NOT_LAUNCHED and bool(outcome.nodes))
+
+
+def _still_excluded(past: Sequence[_Past]) -> list[str]:
+    """A node that died once is Slurm's to keep out, and may come back repaired."""
+    deaths = Counter(node for one in past if one.outcome.end == End.NODE_LOST for node in one.outcome.nodes)
+    failures = [one for one in past if one.outcome.end != End.NODE_LOST]
+    blamed = [node for one in failures for node in one.outcome.nodes if node in one.excluded]
+    return [*blamed, *(node for node in deaths if deaths[node] > 1)]
 
 
 def _suspects(past: Sequence[_Past], node_count: int) -> list[str]:

@@ -118,7 +118,7 @@ class Ranks:
         return message
 
     def pulses(self) -> list[Pulse]:
-        return [self.folder.read_pulse(rank) for rank in self._pids]
+        return [self.folder.read_pulse(rank) for rank in list(self._pids)]  # Called from another thread.
 
     def last_step(self) -> int:
         return max(self.folder.read_pulse(rank).step for rank in self.layout.ranks_on(self.node))

@@ -1,9 +1,11 @@
 """Puts the job back in the queue, without undoing a cancellation and without a needless wait."""
 
 import os
+import signal
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
 from slurmkit.compute.allocation import Allocation
 from slurmkit.compute.policy import JobState
@@ -14,8 +16,17 @@ _PATIENCE_S = 600
 _HOLD_S = 6  # A start in the same second as the requeue can have its credential refused.
 
 
-def requeue(allocation: Allocation, exclude: Sequence[str], lost: Sequence[str]) -> JobState:
+@dataclass(frozen=True)
+class Avoid:
+    exclude: Sequence[str]
+    lost: Sequence[str]
+    ever_excluded: Collection[str]  # By slurmkit. The rest of the job's exclusions are the user's.
+
+
+def requeue(allocation: Allocation, avoid: Avoid) -> JobState:
     """Returns the job's state afterwards: REQUEUED, CANCELLED, or any other if Slurm would not do it."""
+    # The requeue brings a TERM, which would kill the commands that follow it. They inherit this mask.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     changes: dict[str, str] = {}
     asked = False
     deadline = time.monotonic() + _PATIENCE_S
@@ -29,8 +40,8 @@ def requeue(allocation: Allocation, exclude: Sequence[str], lost: Sequence[str])
         if state in (JobState.REQUEUED, JobState.CANCELLED) or asked:
             return state
         try:
-            if exclude and not changes:
-                changes = _avoid(allocation, job.partition, exclude, lost)
+            if avoid.ever_excluded and not changes:
+                changes = _avoid(allocation, job.partition, avoid)
             # Without `Incomplete`, a cancellation that lands just before would be undone.
             guard = [] if state == JobState.TIMED_OUT else ["Incomplete"]
             slurm.call("scontrol", "requeue", *guard, allocation.job_id)
@@ -49,14 +60,13 @@ def affordable(exclude: Sequence[str], usable: set[str], needed: int) -> list[st
     return suspects[max(0, len(suspects) - (len(usable) - needed)) :]
 
 
-def _avoid(
-    allocation: Allocation, partition: str, exclude: Sequence[str], lost: Sequence[str]
-) -> dict[str, str]:
+def _avoid(allocation: Allocation, partition: str, avoid: Avoid) -> dict[str, str]:
     """The job's new settings, which Slurm accepts only once it is pending."""
-    record = slurm.show_job(allocation.job_id)
+    record, exclude, lost = slurm.show_job(allocation.job_id), avoid.exclude, avoid.lost
     required = [node for node in slurm.hostnames(slurm.field(record, "ReqNodeList")) if node not in lost]
     # The list is replaced as a whole, so the user's own exclusions have to be carried over.
-    by_user = [node for node in slurm.hostnames(slurm.field(record, "ExcNodeList")) if node not in exclude]
+    listed = slurm.hostnames(slurm.field(record, "ExcNodeList"))
+    by_user = [node for node in listed if node not in avoid.ever_excluded]
     members = slurm.call("sinfo", "--noheader", "--Node", "--format=%N", f"--partition={partition}").split()
     usable = set(members) - set(by_user) - set(required)
     excluded = affordable(exclude, usable, len(allocation.nodes) - len(required))
@@ -83,13 +93,21 @@ def _shrink(allocation: Allocation, lost: Sequence[str]) -> bool:
 
 
 def _update_pending(job_id: str, changes: dict[str, str]) -> None:
-    if changes:
+    if changes and (refusal := _update(job_id, changes)):
+        say(f"warning: could not set {changes} on the requeued job: {refusal}")
+    fast = os.environ.get("SLURMKIT_FAST_REQUEUE", "1").lower() not in ("0", "false", "no", "off")
+    if fast and _update(job_id, {"StartTime": f"now+{_HOLD_S}"}):
+        say("Slurm holds a requeued job for about two minutes, and would not shorten that")
+
+
+def _update(job_id: str, changes: dict[str, str]) -> str | None:
+    """Slurm's complaint, if it has one."""
+    for _ in range(3):
         try:
             slurm.call("scontrol", "update", f"JobId={job_id}", *(f"{key}={changes[key]}" for key in changes))
+            return None
+        except SlurmUnavailable as error:
+            complaint = error.message
         except SlurmError as error:
-            say(f"warning: could not set {changes} on the requeued job: {error.message}")
-    if os.environ.get("SLURMKIT_FAST_REQUEUE", "1").lower() not in ("0", "false", "no", "off"):
-        try:
-            slurm.call("scontrol", "update", f"JobId={job_id}", f"StartTime=now+{_HOLD_S}")
-        except SlurmError:
-            say("Slurm holds a requeued job for about two minutes, and would not shorten that")
+            return error.message
+    return complaint

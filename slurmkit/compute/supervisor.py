@@ -1,6 +1,5 @@
 """The supervisor: the one owner of a run's restarts and requeues."""
 
-import itertools
 import os
 import re
 import time
@@ -14,32 +13,24 @@ from slurmkit.compute.epitaph import explain_failure
 from slurmkit.compute.interruptions import Interruptions
 from slurmkit.compute.launch import Plan, Standby
 from slurmkit.compute.policy import JobState, Situation
-from slurmkit.compute.requeue import requeue
+from slurmkit.compute.requeue import Avoid, requeue
+from slurmkit.compute.run_choice import open_run
 from slurmkit.core import catalog, freezing, history, hub, owners
 from slurmkit.core.errors import SlurmError, UsageError, say
 from slurmkit.core.history import Action, Attempt, Decision, End, Outcome, Progress
 from slurmkit.core.rundir import RunDir
-from slurmkit.core.secrets import redact_command
 from slurmkit.core.workload import Workload
 
 EXIT_PAUSED = 75
 _RELAUNCH_DELAY_S = 3
 
 
-def supervise(workload: Workload, run_dir: Path | None = None, name: str | None = None) -> int:
+def supervise(workload: Workload, run_dir: Path | None = None) -> int:
     """Run the workload until it finishes, fails or needs another allocation. Returns an exit code."""
     interruptions = Interruptions(Allocation.current())
     if not (workload.freeze and run_dir and RunDir(run_dir).code.exists()):  # The original may be gone.
         workload.check()
-    name = name or _job_name() or workload.default_name
-    run = RunDir(run_dir.resolve()) if run_dir else _default_run(name, workload, interruptions.allocation)
-    if not run.exists():
-        run.create(name, workload, **origin.describe(interruptions.allocation))
-    if not _same_command(run, workload):
-        raise UsageError(
-            f"{run.path} belongs to another command: {' '.join(run.job()['command'])}",
-            "Choose another --run-dir, or change that run's arguments with `slurmkit resume`.",
-        )
+    run = open_run(workload, run_dir, interruptions.allocation)
     workload = _from_frozen_code(run, workload) if workload.freeze else workload
     me = owners.this_process()
     previous = owners.claim(run, me)
@@ -68,38 +59,6 @@ def _from_frozen_code(run: RunDir, workload: Workload) -> Workload:
     os.environ[frozen_imports.COPY_VARIABLE] = str(frozen.folder)
     os.environ[frozen_imports.ROOT_VARIABLE] = str(frozen.root)
     return replace(workload, command=frozen.command(workload.command))
-
-
-def _job_name() -> str | None:
-    name = os.environ.get("SLURM_JOB_NAME")
-    return None if name in ("wrap", "bash", "interactive", "sbatch") else name
-
-
-def _same_command(run: RunDir, workload: Workload) -> bool:
-    return tuple(run.job()["command"]) == redact_command(workload.command)
-
-
-def _default_run(name: str, workload: Workload, allocation: Allocation | None) -> RunDir:
-    """A requeued job finds its own run again. Anything else gets a new one, even if a job id is reused."""
-    stem = catalog.folder_name(name, allocation.job_id if allocation else time.strftime("%Y%m%d-%H%M%S"))
-    candidates = (
-        catalog.runs_dir().resolve() / (f"{stem}.{n}" if n > 1 else stem) for n in itertools.count(1)
-    )
-    own = None
-    for run in map(RunDir, candidates):
-        if run.exists():
-            own = run if allocation and allocation.restart_count and _same_command(run, workload) else own
-        elif own:
-            return own
-        else:
-            try:
-                run.path.mkdir(parents=True)
-            except FileExistsError:
-                continue
-            except OSError:
-                pass  # `create` explains it.
-            break
-    return run
 
 
 class _Supervisor:
@@ -221,7 +180,8 @@ class _Supervisor:
         assert self.allocation
         say(f"requeueing job {self.allocation.job_id}{_because(decision)}")
         lost = self._last.nodes if self._last.end == End.NODE_LOST else []
-        state = requeue(self.allocation, decision.exclude, lost)
+        ours = {node for one in self.history if one.decision for node in one.decision.exclude}
+        state = requeue(self.allocation, Avoid(decision.exclude, lost, ours))
         if state == JobState.REQUEUED:
             return decision
         if state == JobState.CANCELLED:

@@ -9,7 +9,11 @@ from slurmkit.compute.channel import Message
 from slurmkit.compute.faults import Failure, crash
 from slurmkit.core.files import from_fields
 from slurmkit.core.history import End, Fault, Outcome, Progress
+from slurmkit.core.workload import FORWARDABLE_SIGNALS
 
+_HANDED_OVER = [signal.Signals[f"SIG{name}"] for name in FORWARDABLE_SIGNALS]
+_PAUSE_CODES = {75, *(128 + number for number in _HANDED_OVER), *(-number for number in _HANDED_OVER)}
+_CRASH_CODES = set(range(-signal.NSIG, 0)) - _PAUSE_CODES
 _LAUNCH_PATIENCE_S = 120  # A node's first Python start on cold shared storage is slow.
 
 
@@ -29,6 +33,7 @@ class Tally:
         self._gone: set[str] = set()
         self._failures: dict[tuple[str, int | None], Failure] = {}
         self._stuck_nodes: set[str] = set()
+        self._doubt: Failure | None = None
         self._got_term = self._handles_term = False
 
     def add(self, message: Message, now: float) -> None:
@@ -63,8 +68,10 @@ class Tally:
         key = message["node"], message["rank"]
         if key in self._failures:  # The exit after an exception.
             self._failures[key] = replace(self._failures[key], code=message.get("code", 1))
-        elif message["kind"] == "raised" or not (self.forwarded and message["code"] > 0):
+        elif message["kind"] == "raised" or not self.forwarded or message["code"] in _CRASH_CODES:
             self._failures[key] = from_fields(Failure, message)
+        elif message["code"] not in _PAUSE_CODES:  # The others may still be saving, so this ends nothing.
+            self._doubt = from_fields(Failure, message)
 
     def find_lost(self, silence_s: float) -> None:
         """Silence counts only while another node is heard, since a stall on this side silences all."""
@@ -100,10 +107,14 @@ class Tally:
             return Outcome(End.NODE_LOST, f"{names} stopped answering", nodes=sorted(self.lost))
         if not self.launched:
             return Outcome(End.NOT_LAUNCHED, "the agents did not start on every node; the log above says why")
+        if self._doubt and not self._failures and not self.paused:
+            return Outcome(
+                End.CUT_OFF, f"after the warning, {self._doubt.describe()}, so it may not have saved"
+            )
         if self.paused or (self.forwarded and self.completed and not self._failures and not self.cut_off):
             return Outcome(End.PAUSED, "paused" + self._at_step(), exit_code=0)
         if self.completed and not self._failures and not self.cut_off:
-            return Outcome(End.FINISHED, "finished" + self._at_step(), exit_code=0)
+            return Outcome(End.FINISHED, "finished" + self._at_step() + self._caveat(), exit_code=0)
         if self.cut_off or not (self.hang or self._failures):
             return Outcome(End.CUT_OFF, "cut off" + self._at_step() + " without a save")
         outcome = self.hang or crash(self._failures.values())
@@ -112,6 +123,14 @@ class Tally:
             detail = f"{outcome.detail}; processes on {', '.join(nodes)} cannot be killed"
             return replace(outcome, end=End.NODE_LOST, detail=detail, fault=Fault.MACHINE, nodes=nodes)
         return outcome
+
+    def _caveat(self) -> str:
+        if not self.progress.used_loop or self.progress.loop_ended:
+            return ""
+        return (
+            ", but only because every rank exited 0. The script left its Loop by sys.exit() or an exception "
+            "that it caught, so the last steps are not saved. To stop early, use break"
+        )
 
     def _at_step(self) -> str:
         return f" at step {self.progress.step}" if self.progress.step and not self.forwarded else ""

@@ -14,8 +14,7 @@ from typing import Any
 
 from slurmkit.core.errors import SlurmkitError, UsageError, say
 from slurmkit.core.files import read_json, write_json
-from slurmkit.core.secrets import redact_text
-from slurmkit.core.values import is_secret
+from slurmkit.core.secrets import is_secret, redact_text
 
 LARGEST_TRACKED_BYTES = 10_000_000
 LARGEST_UNTRACKED_BYTES = 1_000_000

@@ -54,6 +54,7 @@ class Outcome:
 @dataclass(frozen=True)
 class Progress:
     used_loop: bool = False
+    loop_ended: bool = False
     first_step: int = 0  # The step that was restored.
     step: int = 0
     max_steps: int | None = None

@@ -7,12 +7,10 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from slurmkit.core.errors import UsageError, near_miss
-from slurmkit.core.secrets import is_secret_name, redact_text
+from slurmkit.core.secrets import redact_text
 from slurmkit.core.units import parse_duration, parse_memory_mib, parse_time_limit
 
 Reader = Callable[[Any, str], Any]
-# In a variable, unlike an option such as --eos-token, such a name nearly always means a credential.
-_SECRET_VARIABLE = re.compile(r"_(TOKEN|KEY|PASS|PAT)$|WEBHOOK")
 _SWITCHES = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
     ("0", "false", "no", "off"), False
 )
@@ -126,11 +124,6 @@ def items(value: Any, source: str) -> tuple[str, ...]:
 
 def shell_command(value: Any, source: str) -> str:
     return _word(value, source) if isinstance(value, str) else shlex.join(words(value, source))
-
-
-def is_secret(name: str, value: str) -> bool:
-    by_name = is_secret_name(name) or bool(_SECRET_VARIABLE.search(name))
-    return bool(value) and (by_name or redact_text(value) != value)
 
 
 def variables(value: Any, source: str) -> dict[str, str]:

@@ -10,8 +10,7 @@ from pathlib import Path
 from slurmkit.core import settings
 from slurmkit.core.job import Job, workload_of
 from slurmkit.core.rundir import RunDir
-from slurmkit.core.secrets import HIDDEN, redact_command
-from slurmkit.core.values import is_secret
+from slurmkit.core.secrets import HIDDEN, is_secret, redact_command
 from slurmkit.core.workload import Workload
 from slurmkit.login.options import Option, as_directive
 

@@ -11,7 +11,7 @@ from slurmkit.core import catalog, freezing, owners, values
 from slurmkit.core.errors import SlurmkitError, UsageError, say
 from slurmkit.core.job import Job, time_s_of, workload_of
 from slurmkit.core.rundir import RunDir
-from slurmkit.core.secrets import redact_command, redact_text
+from slurmkit.core.secrets import is_secret, redact_command, redact_text
 from slurmkit.core.settings import Settings
 from slurmkit.core.workload import SMOKE_STEPS, Workload
 from slurmkit.login import dependencies, local, options, preflight, preflight_deepspeed
@@ -124,7 +124,7 @@ def _as_it_will_run(task: Task, speak: bool) -> Workload:
 
 def _check_tasks(tasks: Sequence[Task], settings: Settings, refreeze: bool) -> None:
     for raw in settings.values.get("sbatch", ()):
-        if redact_text(raw) != raw or any(values.is_secret(*pair) for pair in _EXPORTED.findall(raw)):
+        if redact_text(raw) != raw or any(is_secret(*pair) for pair in _EXPORTED.findall(raw)):
             raise UsageError(
                 f"{settings.source('sbatch')} holds a secret, which Slurm shows to all", "Use env."
             )

@@ -82,11 +82,6 @@ class Guest:
         session = self.session
         if self.found is None:
             session.step = session.saved_step = step
-        elif (before := self.found.manifest["world_size"]) != session.peers.world_size:
-            session.tell(
-                f"warning: the run had {before} ranks and now has {session.peers.world_size}. "
-                "It goes on from the same state, but will not match an undisturbed run bit for bit"
-            )
         session.resume(self.found, load)
         session.begin_step()
 

@@ -57,7 +57,7 @@ class Loop:
         self._settings = Schedule.parse(save_every), keep, keep_every
         self._path = run_path(directory)
         self._entered: Session | None = None
-        self._in_turn = False
+        self._in_turn = self._replaying = False
         self._max_steps: int | None = None
 
     @property
@@ -87,7 +87,7 @@ class Loop:
             session.prepare(self._weights)
             session.pace.watch(self._weights.module)
             session.recorder.count_samples(self._data)
-            session.restore(self._load)
+            self._restored = session.restore(self._load)
         except BaseException as error:
             session.close(error)
             raise
@@ -116,7 +116,12 @@ class Loop:
         self._end_turn()  # Left open by a `break` out of an earlier call.
         self._max_steps = max_steps = None if max_steps is None else int(max_steps)
         session.set_max_steps(max_steps)
-        if self._stopped_early() or (max_steps is not None and max_steps < session.step):
+        if max_steps is not None and max_steps < session.step:
+            self._replaying = True
+            return
+        if self._replaying and self._restored and self._rank_state.generators:
+            self._load(self._restored)  # The code after the calls that were passed over has run again.
+        if self._stopped_early():
             return
         if self._rank_state.generators:  # The saved state already reflects any draws since entering.
             restore_generators(self._rank_state.generators)
@@ -185,11 +190,6 @@ class Loop:
             raise CheckpointError(
                 f"{folder} holds a {found.manifest['kind']} model, and this one is {self._weights.kind}",
                 "Resume with the framework that the run began with, or start a new run.",
-            )
-        if saved_world_size != (world_size := self._session.peers.world_size):
-            self._session.tell(
-                f"warning: the run had {saved_world_size} ranks and now has {world_size}. "
-                "It goes on from the same state, but will not match an undisturbed run bit for bit"
             )
         self._weights.load(folder, saved_world_size)
         self._rank_state.load(folder, found.checkpoint.step, saved_world_size)

@@ -29,6 +29,7 @@ from slurmkit.train.schedule import Schedule, young_daly_s
 from slurmkit.train.weights import Weights
 
 EXIT_PAUSED = 75
+_LONGEST_WRITE_S = 1800
 _LAST_CHANCE_S = 0.5  # For a save that is nearly done when the script raises.
 
 
@@ -36,7 +37,7 @@ class Due(enum.IntFlag):
     NOTHING = 0
     SAVE = 1
     PAUSE = 2
-    SETTLE = 4  # A background write has failed.
+    SETTLE = 4  # A background write has failed, or is stuck and has to come before the watchdog.
 
 
 def run_path(directory: str | os.PathLike[str] | None) -> Path:
@@ -64,6 +65,11 @@ class Session:
         self.schedule = schedule
         self.saver = Saver(Store(path), self.peers, keep, keep_every)
         self.link = link.attach(self.peers.rank)
+        if self.link and self.link.pulse.stage == Stage.AFTER_LOOP:
+            raise UsageError(
+                "this script has trained once already, and a second would resume from those checkpoints",
+                "Make each fold or stage a run of its own, or call loop.steps() again in one Loop.",
+            )
         self._launch = self.link.folder.read_launch() if self.link else {}
         attempt = AttemptDir(Path(self._launch["attempt"])) if self.link else None
         self.recorder = Recorder(self.peers.rank, self.link, attempt)
@@ -110,6 +116,11 @@ class Session:
     def resume(self, found: Found | None, load: Callable[[Found], None]) -> Found | None:
         """The second half of `restore`, for a caller that must know the checkpoint before it can load it."""
         if found:
+            if (before := found.manifest["world_size"]) != self.peers.world_size:
+                self.tell(
+                    f"warning: the run had {before} ranks and now has {self.peers.world_size}. "
+                    "It goes on from the same state, but will not match an undisturbed run bit for bit"
+                )
             load(found)
             self.step = self.saved_step = found.checkpoint.step
         seconds = time.monotonic() - self._began
@@ -147,7 +158,8 @@ class Session:
         """What all ranks do now. One rank's warning is enough, and only rank 0's clock counts."""
         mine = Due.PAUSE if self._warned() else Due.NOTHING
         writing = self._pending is not None and not self._pending.done()
-        if self._pending and not writing and self._pending.exception():
+        failed = self._pending and not writing and self._pending.exception()
+        if failed or (writing and time.monotonic() - self._saved_at > _LONGEST_WRITE_S):
             mine |= Due.SETTLE
         if self.peers.rank == 0 and self.step > self.saved_step:
             now = time.monotonic()
@@ -230,12 +242,14 @@ class Session:
         self.pace.close()
         self._cleanup.close()
         if error is not None and self._pending:
-            wait([self._pending], _LAST_CHANCE_S)
+            calm_exit = isinstance(error, SystemExit) and not error.code
+            wait([self._pending], _LONGEST_WRITE_S if calm_exit else _LAST_CHANCE_S)
         if error is None:
             self.settle()
             self.saver.close()
             self.recorder.flush()
             self.recorder.event("finish", step=self.step)
+            self.recorder.progress(loop_ended=True)
             self._beat(Stage.AFTER_LOOP)
             self.peers.close()
         elif isinstance(error, SystemExit) and self.link:

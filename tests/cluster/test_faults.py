@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import time
 from pathlib import Path
 
 import psutil
@@ -23,6 +24,8 @@ from support.runs import (
     submit,
     undisturbed,
 )
+
+from slurmkit.compute.attempt import NODE_SILENCE_S
 
 full = pytest.mark.full
 
@@ -194,3 +197,20 @@ def test_a_save_that_is_slower_than_the_warnings_lead_is_pointed_out(cluster):
     wait_for(
         lambda: "comes only 2 s before the time limit" in cluster.log(job_id), lambda: cluster.log(job_id)
     )
+
+
+def test_a_stall_of_the_supervisors_side_is_not_taken_for_a_dead_node(cluster):
+    job_id = submit(cluster, REPORT, "start:block", "start:block:rank=1:times=2", options="-N2")
+    fired("start-block.1", lambda: cluster.log(job_id))
+    wait_for(lambda: cluster.log(job_id).count("hello from") == 2, "both ranks")
+    head = [psutil.Process(pid) for pid in cluster.pids_on(cluster.show(job_id)["BatchHost"])]
+    stalled = [process for process in head if process.name() in ("srun", "slurmkit")]
+    assert len(stalled) >= 2
+    for process in stalled:
+        process.suspend()
+    time.sleep(NODE_SILENCE_S + 3)  # The fault's length.
+    for process in stalled:
+        process.resume()
+    release()
+    ends_as("COMPLETED", cluster, job_id)
+    assert story() == ["finished finish"]

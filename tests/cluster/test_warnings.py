@@ -214,3 +214,15 @@ def test_an_exit_from_a_scripts_own_handler_is_not_success(cluster):
     assert cluster.wait_for_end(job_id)["JobState"] == "FAILED"
     assert Path("state-0").exists()
     assert "--forward-signal" in status()["note"]
+
+
+def test_a_wrapper_that_dies_of_the_preemption_and_a_command_that_changes_lose_nothing(cluster):
+    Path("job.sh").write_text(f'python {TRAIN} --fault 3:await-warning --directory "$1"\ntrue\n')
+    line = "exec slurmkit run --launcher exec bash job.sh try$SLURM_RESTART_COUNT"
+    job_id = cluster.sbatch("--requeue", "--open-mode=append", "--job-name=it", f"--wrap={line}")
+    fired("3-await-warning.1", lambda: cluster.log(job_id))
+    cluster.sbatch("--partition=high", "--nodes=4", "--exclusive", "--wrap=true")
+    assert cluster.wait_for_end(job_id)["JobState"] == "COMPLETED", cluster.log(job_id)
+    (run,) = Path("runs").iterdir()
+    assert [event["step"] for event in events("restore", run)] == [0, 3]
+    assert "its command before the requeue was" in cluster.log(job_id)

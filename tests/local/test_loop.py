@@ -60,6 +60,22 @@ def test_draws_between_entering_and_stepping_do_not_shift_the_generators():
     assert draws("run", 2) + draws("run", 4) == draws("calm", 4)
 
 
+def test_code_between_calls_of_steps_takes_effect_once():
+    def epochs(directory, fail_at=None):
+        with slurmkit.Loop(extra={"seen": (seen := Steps())}, save_every=1, directory=directory) as loop:
+            for epoch in range(1, 4):
+                for step in loop.steps(3 * epoch):
+                    assert step != fail_at
+                    seen.append(step)
+                    loop.save()
+                seen.append("epoch")
+        return seen
+
+    with pytest.raises(AssertionError):
+        epochs("run", fail_at=8)
+    assert epochs("run") == epochs("calm")
+
+
 def flip_a_bit(path):
     data = bytearray(path.read_bytes())
     data[len(data) // 2] ^= 1

@@ -141,7 +141,7 @@ def test_handlers_and_children_behave_as_without_slurmkit_and_outlive_slurms_sig
         ["--forward-signal", "term", "--launcher", "exec", "python", OWN_CHECKPOINTS, "SIGTERM"],
         [
             *("--forward-signal", "USR1", "--launcher", "exec", "bash", "-c"),
-            "trap 'touch state-0; exit 3' USR1; touch ready-0; while sleep 0.05; do :; done",
+            "trap 'touch state-0; exit 0' USR1; touch ready-0; while sleep 0.05; do :; done",
         ],
     ],
 )
@@ -234,3 +234,25 @@ def test_help_loads_nothing_but_the_commands():
     assert "slurmkit.cli" in imported
     for heavy in ("psutil", "rich", "submitit", "huggingface_hub", "slurmkit.compute", "slurmkit.login"):
         assert f" {heavy}" not in imported
+
+
+def test_an_odd_exit_after_the_warning_is_not_taken_for_a_save():
+    script = "trap 'exit 1' TERM; touch ready; while sleep 0.05; do :; done"
+    with LocalRun("--forward-signal", "TERM", "--launcher", "exec", "bash", "-c", script) as run:
+        wait_for(Path("ready").exists, run.log)
+        run.process.send_signal(signal.SIGUSR1)
+        run.wait(expect=75)
+    assert story() == ["cut-off pause"]
+
+
+def test_a_wrapper_script_can_end_its_own_helpers():
+    slurmkit("run", "--launcher", "exec", "bash", "-c", "sleep 900 & kill $!; wait", timeout=300)
+
+
+def test_a_second_loop_is_refused_and_a_swallowed_error_is_pointed_out():
+    source = "import slurmkit\nwith slurmkit.Loop() as loop:\n    list(loop.steps(2))\n"
+    assert "a second would resume" in run_source(source * 2, "--max-restarts", "0", expect=1).stderr
+    Path("caught.py").write_text(
+        "import contextlib, slurmkit\nwith contextlib.suppress(KeyError), slurmkit.Loop():\n    {}[0]"
+    )
+    assert "an exception that it caught" in slurmkit("run", "caught.py").stderr

@@ -59,7 +59,7 @@ def test_decisions(history, situation, action):
 
 
 def test_three_strikes_exclude_a_node_and_earlier_exclusions_stay():
-    earlier = replace(attempt(End.NODE_LOST, nodes=["n7"]), decision=Decision("requeue", exclude=["n7"]))
+    earlier = replace(attempt(nodes=["n7"]), decision=Decision("requeue", exclude=["n7"]))
     strike = attempt(nodes=["n2"], saved=True)
     assert decide([earlier, strike, strike], BATCH).action == "restart"
     assert decide([earlier, strike, strike, strike], BATCH).exclude == ["n7", "n2"]
@@ -73,6 +73,14 @@ def test_three_strikes_exclude_a_node_and_earlier_exclusions_stay():
 def test_a_node_is_blamed_only_for_what_could_be_its_fault(fault, node_count, blamed):
     history = [attempt(fault=fault, nodes=["n1"])] * 3
     assert decide(history, replace(BATCH, node_count=node_count)).exclude == blamed
+
+
+def test_a_dead_node_is_left_out_of_the_next_allocation_and_for_good_if_it_dies_again():
+    lost = attempt(End.NODE_LOST, nodes=["n2"])
+    decided = replace(lost, decision=decide([lost], BATCH))
+    assert decided.decision.exclude == ["n2"]
+    assert decide([decided, paused()], BATCH).exclude == []
+    assert decide([decided, decided, paused()], BATCH).exclude == ["n2"]
 
 
 def test_exclusions_never_leave_too_few_nodes():

@@ -70,6 +70,7 @@ def test_secrets_are_hidden_and_lookalikes_are_not():
         "pw",
         "--api-key=pw",
         "WANDB_API_KEY=pw",
+        "MY_TOKEN=pw",
         "https://me:pw@host/x",
         "hf_" + "pw" * 17,
     ]

@@ -1,0 +1,68 @@
+"""Which run directory a `slurmkit run` belongs to."""
+
+import itertools
+import os
+import time
+from pathlib import Path
+
+from slurmkit.compute import origin
+from slurmkit.compute.allocation import Allocation
+from slurmkit.core import catalog
+from slurmkit.core.errors import UsageError, say
+from slurmkit.core.history import Action, read_history
+from slurmkit.core.rundir import RunDir
+from slurmkit.core.secrets import redact_command
+from slurmkit.core.workload import Workload
+
+
+def open_run(workload: Workload, chosen: Path | None, allocation: Allocation | None) -> RunDir:
+    name = os.environ.get("SLURM_JOB_NAME")
+    if not name or name in ("wrap", "bash", "interactive", "sbatch"):  # Slurm's own defaults say nothing.
+        name = workload.default_name
+    run = RunDir(chosen.resolve()) if chosen else _default_run(name, workload, allocation)
+    if not run.exists():
+        run.create(name, workload, **origin.describe(allocation))
+    if not _same_command(run, workload):
+        before = " ".join(run.job()["command"])
+        if chosen:
+            raise UsageError(
+                f"{run.path} belongs to another command: {before}",
+                "Choose another --run-dir, or change that run's arguments with `slurmkit resume`.",
+            )
+        say(f"warning: going on with this job's run, although its command before the requeue was: {before}")
+    return run
+
+
+def _same_command(run: RunDir, workload: Workload) -> bool:
+    return tuple(run.job()["command"]) == redact_command(workload.command)
+
+
+def _awaits_this_job(run: RunDir) -> bool:
+    return any(not last.decision or last.decision.action == Action.REQUEUE for last in read_history(run)[-1:])
+
+
+def _default_run(name: str, workload: Workload, allocation: Allocation | None) -> RunDir:
+    """A requeued job finds its own run again. Anything else gets a new one, even if a job id is reused."""
+    stem = catalog.folder_name(name, allocation.job_id if allocation else time.strftime("%Y%m%d-%H%M%S"))
+
+    def candidate(number: int) -> RunDir:
+        return RunDir(catalog.runs_dir().resolve() / (f"{stem}.{number}" if number > 1 else stem))
+
+    if allocation and allocation.restart_count:
+        runs = list(itertools.takewhile(RunDir.exists, map(candidate, itertools.count(1))))
+        same = [run for run in runs if _same_command(run, workload)]
+        # A batch script can build arguments from the time of day, which must not send it back to step 0.
+        alike = [
+            run for run in runs if run.job()["command"][0] == workload.command[0] and _awaits_this_job(run)
+        ]
+        if same or alike:
+            return (same or alike)[-1]
+    for run in map(candidate, itertools.count(1)):
+        try:
+            run.path.mkdir(parents=True)
+        except FileExistsError:
+            continue
+        except OSError:
+            pass  # `create` explains it.
+        break
+    return run
