@@ -37,6 +37,11 @@ def test_a_job_with_zero_offload_compiles_nothing(cluster, request, tmp_path, op
     Path("slurmkit.toml").write_text('modules = ["tools/1.0"]')
     site = {"MODULEPATH": str(tmp_path / "modules")}
 
+    if cpu == "job":  # Optimising is a fifth of the cost. The other case does it.
+        Path("c++").write_text('#!/bin/sh\nexec c++ "$@" -O0\n')
+        Path("c++").chmod(0o755)
+        site["CXX"] = str(tmp_path / "c++")
+
     options = [f"--ops={ops}", f"--cpu-arch={cpu}", "--installer=pip"]
     first = build(checkout, "--env", env, *options, env=os.environ | site)
     assert ("-march=native on n" in first.stderr) == (cpu == "job")

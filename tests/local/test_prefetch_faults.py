@@ -51,7 +51,7 @@ def held_download(hub):
             hub.release.set()
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.parametrize("how", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.full)])
 def test_an_interrupted_download_continues(hub, how):
     with held_download(hub) as process:
         process.send_signal(how)
@@ -109,7 +109,11 @@ def test_two_at_once_with_no_file_locks(hub, monkeypatch, capsys):
     assert content() == WEIGHTS
 
 
-@pytest.mark.parametrize("mirror", [False, True], ids=["hub", "mirror with no sizes or checksums"])
+@pytest.mark.parametrize(
+    "mirror",
+    [False, pytest.param(True, marks=pytest.mark.full)],
+    ids=["hub", "mirror with no sizes or checksums"],
+)
 def test_a_damaged_file_is_found_and_fetched_again(hub, mirror):
     hub.sizes = hub.checksums = not mirror
     (result,) = slurmkit.prefetch("acme/model")
@@ -216,7 +220,7 @@ def test_a_cache_on_scratch_ends_the_warning_and_keeps_the_login(hub, monkeypatc
     assert not any(TOKEN in path.read_text() for path in Path("scratch").rglob("*.json"))
 
 
-@pytest.mark.parametrize("scheme", ["http", "https"])
+@pytest.mark.parametrize("scheme", ["https", pytest.param("http", marks=pytest.mark.full)])
 def test_these_tests_let_no_process_reach_another_host(hub, scheme):
     with closing(Hub()) as other:
         env = os.environ | {"HF_ENDPOINT": f"{scheme}://localhost:{other.server_port}"}

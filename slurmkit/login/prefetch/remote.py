@@ -199,7 +199,7 @@ class Hub:
             "Check the name, your token's permissions, and whether your site's mirror or proxy allows it.",
         )
 
-    def _get(self, path: str, timeout_s: float = 5, **parameters: Any) -> Any:
+    def _get(self, path: str, parameters: Any = None, timeout_s: float = 5) -> Any:
         url = f"{self.endpoint}/api/{path}"
         return get_session().get(url, params=parameters, headers=build_hf_headers(), timeout=timeout_s)
 
@@ -228,10 +228,8 @@ class Hub:
             if self._get(f"{other.kind}s/{other.name}").status_code == 200:
                 return f"There is a {other.kind} of that name: {other.command()}"
             for query in ({"search": short}, {"author": owner} if owner else {"search": short[:4]}):
-                names |= {
-                    found["id"]
-                    for found in self._get(f"{repo.kind}s", sort="downloads", limit=200, **query).json()
-                }
+                found = self._get(f"{repo.kind}s", {"sort": "downloads", "limit": 200, **query})
+                names |= {one["id"] for one in found.json()}
         by_lower = {name.lower(): name for name in names - {repo.name}}
         close = get_close_matches(repo.name.lower(), by_lower, n=1, cutoff=0.7)
         return f"Did you mean {by_lower[close[0]]!r}?" if close else ""
