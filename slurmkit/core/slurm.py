@@ -10,8 +10,8 @@ from slurmkit.core.errors import SlurmError, SlurmUnavailable
 
 _NO_ANSWER = re.compile(
     "Socket timed out|Unable to contact|Connection refused|Zero Bytes|Resource temporarily unavailable"
-    "|Could not establish a configuration source|Unable to process configuration"
 )
+_NO_CLUSTER = re.compile("Could not establish a configuration source|Unable to process configuration")
 _DISPLAY_SETTINGS = ("SQUEUE_", "SINFO_", "SACCT_", "SCONTROL_", "SCANCEL_")
 _ENDED = frozenset(
     {
@@ -68,7 +68,7 @@ def call(
     if done.returncode == 0:
         return done.stdout
     complaint = " ".join((done.stderr or done.stdout).split()) or f"exit code {done.returncode}"
-    if _NO_ANSWER.search(complaint) or done.returncode < 0:
+    if _NO_ANSWER.search(complaint) or _NO_CLUSTER.search(complaint) or done.returncode < 0:
         raise SlurmUnavailable(
             f"{command[0]} got no answer from Slurm: {complaint}", "Try again in a minute."
         )

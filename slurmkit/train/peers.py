@@ -38,14 +38,19 @@ class Peers:
     def __init__(self) -> None:
         self.rank, self.world_size = rank_and_world_size()
         self.group = dist.new_group(backend="gloo", timeout=_NO_TIMEOUT) if self.world_size > 1 else None
-        self._flags = torch.zeros(1, dtype=torch.int32, device="cpu")
 
-    def union(self, flags: int) -> int:
-        """The bits that any rank has set."""
+    def start_union(self, flags: int) -> Callable[[], int]:
+        """Returns a function that waits for the bits that any rank has set."""
         if self.group is None:
-            return flags
-        dist.all_reduce(self._flags.fill_(flags), dist.ReduceOp.BOR, self.group)
-        return int(self._flags)
+            return lambda: flags
+        bits = torch.full([1], flags, dtype=torch.int32, device="cpu")
+        work = dist.all_reduce(bits, dist.ReduceOp.BOR, self.group, async_op=True)
+
+        def answer() -> int:
+            work.wait()
+            return int(bits)
+
+        return answer
 
     def gather(self, value: Result) -> list[Result]:
         if self.group is None:

@@ -39,7 +39,8 @@ class Schedule:
             )
         return Schedule(every_steps=int(text))
 
-    def due(self, step: int, since_save_s: float, auto_interval_s: float) -> bool:
-        if self.every_steps:
-            return step % self.every_steps == 0
+    def due_by_step(self, step: int) -> bool:
+        return self.every_steps is not None and step % self.every_steps == 0
+
+    def due_by_clock(self, since_save_s: float, auto_interval_s: float) -> bool:
         return since_save_s >= (auto_interval_s if self.auto else self.every_s or math.inf)

@@ -20,6 +20,7 @@ from slurmkit.core.errors import UsageError, say
 from slurmkit.core.link import Stage
 from slurmkit.core.rundir import AttemptDir
 from slurmkit.core.units import format_duration, format_size
+from slurmkit.train.agreement import Agreement
 from slurmkit.train.overlap import Disturbed, Overlap
 from slurmkit.train.pace import Pace
 from slurmkit.train.peers import Peers
@@ -63,6 +64,7 @@ class Session:
     def __init__(self, path: Path, schedule: Schedule, keep: int | None, keep_every: int | None) -> None:
         self.peers = Peers()
         self.schedule = schedule
+        self._agreement = Agreement(self.peers)
         self.saver = Saver(Store(path), self.peers, keep, keep_every)
         self.link = link.attach(self.peers.rank)
         if self.link and self.link.pulse.stage == Stage.AFTER_LOOP:
@@ -166,10 +168,12 @@ class Session:
             runtime_s = self._launch.get("runtime_s", 0) + now - self._began
             auto_s = young_daly_s(self._stall_s, self._launch.get("failures", 0), runtime_s)
             # A save that is due by the clock can wait for the last one, and training need not.
-            if self.schedule.due(self.step, 0 if writing else now - self._saved_at, auto_s):
+            if not writing and self.schedule.due_by_clock(now - self._saved_at, auto_s):
                 mine |= Due.SAVE
-        if (agreed := Due(self.peers.union(mine))) & Due.SETTLE:
+        if (agreed := Due(self._agreement.reach(int(mine)))) & Due.SETTLE:
             self.settle()
+        if self.schedule.due_by_step(self.step):
+            agreed |= Due.SAVE
         return agreed & ~Due.SETTLE
 
     def prepare(self, weights: Weights) -> None:
@@ -227,7 +231,7 @@ class Session:
             self.link.send("paused")
         else:
             self.tell(f"paused at step {self.step}; run the same command to go on")
-        self.peers.union(0)  # A launcher kills the rest when the first rank exits.
+        self.peers.gather(None)  # A launcher kills the rest when the first rank exits.
         raise SystemExit(EXIT_PAUSED)
 
     @contextlib.contextmanager
@@ -246,6 +250,7 @@ class Session:
             wait([self._pending], _LONGEST_WRITE_S if calm_exit else _LAST_CHANCE_S)
         if error is None:
             self.settle()
+            self._agreement.collect()
             self.saver.close()
             self.recorder.flush()
             self.recorder.event("finish", step=self.step)

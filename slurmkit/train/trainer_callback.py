@@ -7,6 +7,7 @@ The checkpoints are a Loop's: Trainer's own are pruned before they are whole, an
 import copy
 import functools
 import math
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -225,7 +226,10 @@ class _Training(Guest):
             # With any path Trainer starts its counters mid-epoch. It finds no random state there to load.
             options.update(resume_from_checkpoint=str(self.session.saver.store.path))
             options.update(steps_in_epoch=self.batches_in_epoch, train_dataloader=())
-            with wrapping(self.trainer, get_resumed_dataloader=lambda _, unread, *__: unread):
+            owner, skipper = self.trainer, "get_resumed_dataloader"
+            if not hasattr(owner, skipper):  # Older releases call Accelerate's function directly.
+                owner, skipper = sys.modules["transformers.trainer"], "skip_first_batches"
+            with wrapping(owner, **{skipper: lambda _, unread, *__: unread}):
                 restore_generators(self.rank_state.generators or {})
                 original(**options)
         else:

@@ -71,9 +71,9 @@ def test_a_save_that_runs_past_the_time_limit_still_counts(cluster):
 @pytest.mark.parametrize(
     ("moment", "paused_at"),
     [
-        ("imports", 0),
-        pytest.param("eval3", 3, marks=full),
-        ("save4", 5),
+        ("imports", [0]),
+        pytest.param("eval3", [3, 4], marks=full),
+        ("save4", [5, 6]),
         ("8", None),
         pytest.param("export", None, marks=full),
     ],
@@ -87,7 +87,7 @@ def test_a_warning_at_an_awkward_moment(cluster, moment, paused_at):
         assert story() == ["finished finish"]
     else:
         assert story() == ["paused requeue", "finished finish"]
-        assert events("pause")[0]["step"] in (paused_at, paused_at - (moment == "save4"))
+        assert events("pause")[0]["step"] in paused_at
     assert results() == undisturbed(2)
 
 
@@ -115,7 +115,7 @@ def test_real_preemption(new_cluster, launcher, partition, conf, workers):
     cluster.sbatch("--partition=high", "--nodes=4", "--exclusive", "--wrap=true")
     finishes(cluster, job_id)
     assert story() == ["paused requeue", "finished finish"], cluster.log(job_id)
-    assert [event["step"] for event in events("restore")] == [0, 3]
+    assert events("restore")[1]["step"] in (3, 4)
     assert results() == undisturbed(2, "--workers", "1")
 
 

@@ -306,3 +306,10 @@ def test_colour_completion_and_a_light_start():
     ).stdout.startswith("sft-")
     imports = execute(sys.executable, "-X", "importtime", SLURMKIT, "--help").stderr
     assert "slurmkit.login" not in imports
+
+
+def test_sbatch_without_a_cluster_is_not_waited_for():
+    Path("job.py").touch()
+    refused = slurmkit("submit", "job.py", expect=None)
+    assert refused.returncode != 0
+    assert "Finding out whether" not in refused.stderr
