@@ -69,6 +69,35 @@ def workload_options(command: Callable[..., Any]) -> Callable[..., Any]:
             default=None,
             help="Run a copy of the code, which later edits cannot change.  [default: on for submit]",
         ),
+        click.option("--container", metavar="IMAGE", help="Run the ranks in this image."),
+        click.option(
+            "--container-runtime",
+            type=click.Choice(["pyxis", "apptainer"]),
+            help="What runs the image.  [default: the one that the site has]",
+        ),
+        click.option(
+            "--mount",
+            "mounts",
+            multiple=True,
+            metavar="SOURCE[:TARGET[:ro]]",
+            help="Show this folder in the container. Repeatable.",
+        ),
+        click.option(
+            "--setup",
+            multiple=True,
+            metavar="COMMAND",
+            help="A shell command to run once on each node, before the ranks. Repeatable.",
+        ),
+        click.option(
+            "--mirror", metavar="URL", help="Copy each checkpoint to object storage: s3://BUCKET/PREFIX."
+        ),
+        click.option(
+            "--tracker",
+            "trackers",
+            multiple=True,
+            metavar="NAME",
+            help="Send loop.log to tensorboard or wandb. Repeatable.",
+        ),
     ]
     for option in reversed(options):
         command = option(command)
@@ -97,6 +126,7 @@ def run(command: tuple[str, ...], run_dir: Path | None, smoke: bool, **options: 
 
     # A submission has put the settings in its script, and later edits must not change that job.
     submitted = run_dir is not None and RunDir(run_dir).script.exists()
+    options = {key: value for key, value in options.items() if value != ()}
     job = (settings.Settings() if submitted else settings.load().without("freeze")).with_options(options).job
     for name, value in settings.job_variables(job).items():
         if name not in (job.env or {}) or name not in os.environ:  # The batch script's own exports win.

@@ -13,23 +13,25 @@ from typing import Any
 
 from slurmkit.compute.allocation import Step
 from slurmkit.compute.channel import Message, split_reports
-from slurmkit.compute.launchers import PYTHON
+from slurmkit.compute.container import Entrance
 from slurmkit.compute.output import write_all
 
 _TASK_DIED = re.compile(rb"(?m)^srun: error: ([\w.-]+): task \d+: ")
 
 
 class Fleet:
-    def __init__(self, steps: list[Step], env: Mapping[str, str], inbox: SimpleQueue[Message]) -> None:
+    def __init__(
+        self, steps: list[Step], env: Mapping[str, str], inbox: SimpleQueue[Message], entrance: Entrance
+    ) -> None:
         self.inbox = inbox
         self._processes = []
         self._readers = []
-        agent = [*PYTHON, "-m", "slurmkit.compute.agent", steps[0].nodes[0]]
+        agent = ["-m", "slurmkit.compute.agent", steps[0].nodes[0]]
         for step in steps:
             # In its own session, so that Ctrl-C reaches the supervisor alone.
             process = subprocess.Popen(
-                [*step.command, *agent],
-                env=env,
+                [*entrance.python(step.command), *agent],
+                env=entrance.environment(env),
                 stdin=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 bufsize=0,

@@ -13,6 +13,7 @@ from slurmkit.analysis.stacks import name_nodes, name_ranks
 from slurmkit.compute import node, provenance
 from slurmkit.compute.allocation import Allocation, Step, step_environment
 from slurmkit.compute.channel import Message
+from slurmkit.compute.container import Entrance
 from slurmkit.compute.fleet import Fleet
 from slurmkit.compute.launchers import Layout, hostfile_text
 from slurmkit.core.errors import SlurmError, say
@@ -39,7 +40,7 @@ class Launch:
         self.hellos: dict[str, Message] = {}
         self.layout: Layout | None = None  # Known once the ranks are started.
         steps = allocation.steps() if allocation else [Step(self.nodes, [])]
-        self.fleet = Fleet(steps, step_environment(plan.env), inbox)
+        self.fleet = Fleet(steps, step_environment(plan.env), inbox, Entrance(plan.workload, plan.run))
         self._context = {"versions": provenance.versions(), "git": provenance.git_state()}
 
     def greet(self, hello: Message, hold: bool = False) -> None:

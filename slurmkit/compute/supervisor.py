@@ -12,6 +12,7 @@ from slurmkit.compute.check.quick import refuse_bad_nodes
 from slurmkit.compute.epitaph import explain_failure
 from slurmkit.compute.interruptions import Interruptions
 from slurmkit.compute.launch import Plan, Standby
+from slurmkit.compute.mirroring import mirrored
 from slurmkit.compute.policy import JobState, Situation
 from slurmkit.compute.requeue import Avoid, requeue
 from slurmkit.compute.run_choice import open_run
@@ -41,7 +42,8 @@ def supervise(workload: Workload, run_dir: Path | None = None) -> int:
     decision = None
     try:
         came_back = me.restart_count > 0 and previous is not None and previous.job_id == me.job_id
-        decision = supervisor.run(came_back)
+        with mirrored(run, workload, interruptions):
+            decision = supervisor.run(came_back)
     finally:
         if decision is None or decision.action != Action.REQUEUE:
             owners.release(run, me)

@@ -73,11 +73,18 @@ class Job:
     standby: bool | None = _key(values.switch)
     freeze: bool | None = _key(values.switch)
     run_dir: StrPath | None = _key(values.path)
+    mirror: str | None = _key(values.text)
+    trackers: str | Sequence[str] | None = _key(values.choices("tensorboard", "wandb"))
 
     env: Mapping[str, Any] | None = _key(values.variables)
     modules: str | Sequence[str] | None = _key(values.names)
     prefetch: str | Sequence[str] | None = _key(values.items)
     prepare: str | Sequence[str] | None = _key(values.shell_command)
+    setup: str | Sequence[str] | None = _key(values.shell_commands)
+    container: str | None = _key(values.text)
+    container_runtime: str | None = _key(values.choice("pyxis", "apptainer"))
+    mounts: str | Sequence[str] | None = _key(values.items)
+    kubernetes: Mapping[str, Any] | None = _key(values.table)
 
     gpu_flag: str | None = _key(values.choice("gpus-per-node", "gres", "gpus"))
     cpus_per_gpu: int | None = _key(values.count(1))
@@ -144,6 +151,6 @@ def keys_of(workload: Workload) -> dict[str, Any]:
     """The inverse of `workload_of`."""
     keys = {}
     for name, value in vars(workload).items():
-        if (key := name.removesuffix("_s")) in READERS and value is not None:
+        if (key := name.removesuffix("_s")) in READERS and value not in (None, ()):
             keys[key] = value if key == name else f"{value:f}s"
     return keys

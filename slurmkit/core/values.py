@@ -76,6 +76,12 @@ def choice(*known: str) -> Reader:
     return read
 
 
+def choices(*known: str) -> Reader:
+    return lambda value, source: tuple(
+        dict.fromkeys(choice(*known)(one, source) for one in names(value, source))
+    )
+
+
 def _as_written(parse: Reader) -> Reader:
     def read(value: Any, source: str) -> str:
         parse(value, source)
@@ -124,6 +130,16 @@ def items(value: Any, source: str) -> tuple[str, ...]:
 
 def shell_command(value: Any, source: str) -> str:
     return _word(value, source) if isinstance(value, str) else shlex.join(words(value, source))
+
+
+def shell_commands(value: Any, source: str) -> tuple[str, ...]:
+    return tuple(filter(str.strip, (_word(command, source) for command in _each(value, source))))
+
+
+def table(value: Any, source: str) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise _refuse(value, source, "Give a table of keys and values.")
+    return dict(value)
 
 
 def variables(value: Any, source: str) -> dict[str, str]:

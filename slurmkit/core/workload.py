@@ -29,6 +29,12 @@ class Workload:
     standby: bool = False  # Keep the next attempt's ranks ready.
     freeze: bool = False  # Run the copy of the code that is in the run directory.
     smoke: bool = False  # Fail on passing SMOKE_STEPS.
+    container: str | None = None
+    container_runtime: str | None = None
+    mounts: tuple[str, ...] = ()
+    setup: tuple[str, ...] = ()  # Shell commands, run once on each node before its ranks.
+    mirror: str | None = None
+    trackers: tuple[str, ...] = ()
 
     @property
     def default_name(self) -> str:

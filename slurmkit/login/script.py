@@ -130,7 +130,9 @@ def run_options(workload: Workload) -> list[str]:
     words = []
     for one in fields(workload)[1:]:
         flag = "--" + one.name.removesuffix("_s").replace("_", "-")
-        if (value := getattr(workload, one.name)) is not one.default and value != one.default:
+        if isinstance(value := getattr(workload, one.name), tuple):
+            words += [word for entry in value for word in (flag.removesuffix("s"), entry)]
+        elif value is not one.default and value != one.default:
             text = f"{value:f}".rstrip("0").rstrip(".") + "s" if one.name.endswith("_s") else str(value)
             words += [flag if value else f"--no-{flag[2:]}"] if isinstance(value, bool) else [flag, text]
     return words
