@@ -6,7 +6,7 @@ JOBS ?= 4
 PYTEST := $(BIN)/pytest --numprocesses=$(JOBS) --dist=worksteal
 SHELL_SCRIPTS := .ci/run $(LAB) $(wildcard sbatch/*.sh envsetup/*.sh)
 
-.PHONY: help env demo lint test test-full chaos cluster-up cluster-down test-tools
+.PHONY: help env demo docs lint test test-full chaos cluster-up cluster-down test-tools
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-13s %s\n", $$1, $$2}' Makefile
@@ -24,6 +24,9 @@ lint: .venv/.dev test-tools ## ruff, shellcheck, mypy and the import rules
 	else echo 'SKIPPED shellcheck: install it, for example with `apt-get install shellcheck`'; fi
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/.dev ## Write docs/commands.md from the commands' help
+	PYTHONPATH=tests $(BIN)/python -m support.reference
 
 test: lint ## Lint, then one real case of each mechanism
 	$(PYTEST) -m 'not full'

@@ -16,7 +16,7 @@ SECTIONS: dict[str, list[str]] = {
     "Start": ["submit", "resume", "run", "hostfile"],
     "During": ["status", "logs", "top", "attach", "stop"],
     "After": ["report", "diagnose", "checkpoints", "clean"],
-    "Setup": ["completion"],
+    "Setup": ["init", "completion"],
 }
 
 

@@ -14,8 +14,8 @@ _RESOURCES = ("nodes", "partition", "account", "gpus_per_node", "time", "sbatch"
 @click.command(cls=ScriptCommand, context_settings=SCRIPT_TAKES_THE_REST)
 @click.option("-N", "--nodes", metavar="N", help="Check this many nodes, in a job of its own.")
 @click.option("-w", "--nodelist", metavar="NODES", help="Check these nodes, such as n[1-8].")
-@click.option("-p", "--partition", metavar="NAME")
-@click.option("-A", "--account", metavar="NAME")
+@click.option("-p", "--partition", metavar="NAME", help="That job's partition.")
+@click.option("-A", "--account", metavar="NAME", help="The account to charge.")
 @click.option("--gpus-per-node", metavar="[TYPE:]N", help="Only the GPUs that the job gets are checked.")
 @click.option("-t", "--time", metavar="TIME", help="That job's time limit.  [default: 20m]")
 @click.option(

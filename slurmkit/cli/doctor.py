@@ -5,10 +5,12 @@ from slurmkit.cli._shared import json_option, print_json
 
 @click.command()
 @click.option("--on-node", is_flag=True, help="Also send a tiny job, to check a compute node.")
-@click.option("-p", "--partition", help="The partition to check, if not your usual one.")
-@click.option("-A", "--account", help="The account to check.")
-@click.option("-q", "--qos", help="The QOS to check.")
-@click.option("--wait", default="10m", show_default=True, metavar="TIME", help="How long that job may queue.")
+@click.option("-p", "--partition", metavar="NAME", help="The partition to check, if not your usual one.")
+@click.option("-A", "--account", metavar="NAME", help="The account to check.")
+@click.option("-q", "--qos", metavar="NAME", help="The QOS to check.")
+@click.option(
+    "--timeout", default="10m", show_default=True, metavar="TIME", help="How long that job may queue."
+)
 @json_option
 @click.argument("srun_options", nargs=-1, metavar="[-- SRUN_OPTION...]")
 def doctor(
@@ -16,7 +18,7 @@ def doctor(
     partition: str | None,
     account: str | None,
     qos: str | None,
-    wait: str,
+    timeout: str,
     as_json: bool,
     srun_options: tuple[str, ...],
 ) -> None:
@@ -35,7 +37,7 @@ def doctor(
         raise UsageError(
             f"doctor has no use for {srun_options[0]!r}", "srun's options follow `--on-node --`."
         )
-    wait_s = parse_duration(wait, "--wait")
+    wait_s = parse_duration(timeout, "--timeout")
     place = usual_place(partition=partition, account=account, qos=qos)
     checks: list[Check] = []
 

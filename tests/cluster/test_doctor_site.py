@@ -43,7 +43,7 @@ def test_on_a_node_with_a_cache_that_only_the_login_node_has(cluster, hub):
 
 def test_a_job_that_cannot_start(cluster, hub):
     (check,) = check_on_node(Place(), 1, ["--begin=now+1hour"])
-    assert "--wait" in check.fix
+    assert "--timeout" in check.fix
     (check,) = check_on_node(Place("nowhere"), 60, [])
     assert "partition" in check.message and "-p" in check.fix
     assert not cluster.slurm("squeue", "--noheader")

@@ -81,7 +81,7 @@ def check_on_node(place: Place, wait_s: float, extra: Sequence[str]) -> list[Che
         said = " ".join(" ".join(complaints.splitlines()[-4:]).split()) or f"exit code {code}"
         fix = "Give the job what your site requires: -p, -A, --qos, or any srun option after `--`."
         if re.search("nodes are busy|[Ii]mmediate|not available now|timed out", said):
-            fix = "The queue is long: allow more with --wait 1h, or use a debug partition with -p."
+            fix = "The queue is long: allow more with --timeout 1h, or use a debug partition with -p."
         elif "No such file" in said or "slurmkit: error" in said or "No module" in said:
             fix = "Keep the checkout, the environment and its Python on storage that compute nodes mount."
         checks.append(warning("job", f"the job did not run to its end: {said}", fix))

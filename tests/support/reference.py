@@ -1,0 +1,64 @@
+"""Writes docs/commands.md from the commands' own help: `make docs`."""
+
+import inspect
+import re
+
+import click
+
+from slurmkit.cli import SECTIONS, main
+from support import REPO
+
+PAGE = REPO / "docs" / "commands.md"
+INTRODUCTION = """# Commands
+
+This page is what `slurmkit COMMAND --help` prints. Exit codes are 0 when all is well, 1 for a failure or
+findings, 2 for misuse, and 75 for a run that is paused or stopped. With `--json`, stdout holds only the data."""
+
+
+def commands():
+    root = click.Context(main, info_name="slurmkit")
+    return {name: main.get_command(root, name) for name in main.list_commands(root)}
+
+
+def _prose(help_text):
+    paragraphs = inspect.cleandoc(help_text).split("\n\n")
+    return [
+        f"```bash\n{inspect.cleandoc(text[1:])}\n```" if text.startswith("\b") else text
+        for text in paragraphs
+    ]
+
+
+def _section(name, command, first_home):
+    context = click.Context(command, info_name=f"slurmkit {name}")
+    parts = [
+        f"### {name}",
+        f"```text\nslurmkit {name} {' '.join(command.collect_usage_pieces(context))}\n```",
+    ]
+    parts += _prose(command.help)
+    rows, repeated = [], {}
+    for option in command.params:
+        if isinstance(option, click.Option) and (record := option.get_help_record(context)):
+            flags, meaning = (re.sub(r" +", " ", cell).replace("|", "\\|") for cell in record)
+            if (home := first_home.setdefault(record, name)) != name and not flags.startswith("--json"):
+                repeated.setdefault(home, []).append(f"`{max(option.opts, key=len)}`")
+            else:
+                rows.append(f"| `{flags}` | {meaning} |")
+    if rows:
+        parts.append("\n".join(["| Option | Meaning |", "|---|---|", *rows]))
+    return parts + [f"As for [{home}](#{home}): {', '.join(flags)}." for home, flags in repeated.items()]
+
+
+def page():
+    known, first_home, sections = commands(), {}, {}
+    for name in sorted(
+        known, key=lambda name: name != "submit"
+    ):  # It explains the options that others share.
+        sections[name] = _section(name, known[name], first_home)
+    parts = [INTRODUCTION]
+    for title, names in SECTIONS.items():
+        parts += [f"## {title}", *(part for name in names for part in sections[name])]
+    return "\n\n".join(parts) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
