@@ -4,12 +4,12 @@ LAB := tests/support/lab
 # Tests spend much of their time waiting for Slurm, so they use more processes than cores.
 JOBS ?= 4
 PYTEST := $(BIN)/pytest --numprocesses=$(JOBS) --dist=worksteal
-SHELL_SCRIPTS := .ci/run $(LAB) $(wildcard sbatch/*.sh envsetup/*.sh)
+SHELL_SCRIPTS := .ci/run $(LAB) tests/support/with-slurm-24 $(wildcard sbatch/*.sh envsetup/*.sh)
 
-.PHONY: help env demo docs lint test test-full chaos cluster-up cluster-down test-tools
+.PHONY: help env demo docs lint test test-full test-slurm-24 chaos cluster-up cluster-down test-tools
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-13s %s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "  make %-14s %s\n", $$1, $$2}' Makefile
 
 env: ## Build the environment that jobs use
 	envsetup/build.sh
@@ -34,7 +34,10 @@ test: lint ## Lint, then one real case of each mechanism
 test-full: lint ## The same, with the matrices and extra servers
 	$(PYTEST)
 
-chaos: .venv/.dev test-tools ## One two-node run through 30 mixed faults (root)
+test-slurm-24: .venv/.dev ## The cluster's tests on Slurm 24.11 (root)
+	tests/support/with-slurm-24 $(PYTEST) -m 'not full' tests/cluster
+
+chaos: .venv/.dev test-tools ## One two-node run through 32 mixed faults (root)
 	PYTHONPATH=tests $(BIN)/python tests/chaos.py
 
 cluster-up: ## Start a four-node Slurm on this machine (root)
