@@ -51,6 +51,11 @@ class _Commands(click.Group):
         except SlurmkitError as error:
             click.echo(f"slurmkit: error: {error}", err=True)
             ctx.exit(error.exit_code)
+        except UnicodeEncodeError as error:
+            if error.encoding == "utf-8":
+                raise
+            text = error.object[error.start : error.end]
+            ctx.fail(f"This locale cannot express {text!a}. Export PYTHONUTF8=1, or use a UTF-8 locale.")
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

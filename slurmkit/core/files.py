@@ -1,12 +1,20 @@
 """Small files that a reader on another node sees whole or not at all."""
 
+import codecs
 import json
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 Record = TypeVar("Record")
+
+
+def decode_text(data: bytes, errors: str = "strict") -> str:
+    """A file that a person saved: UTF-8 or UTF-16, with any byte order mark and any line ends."""
+    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return re.sub(r"\r\n?", "\n", data.decode("utf-16" if utf16 else "utf-8-sig", errors))
 
 
 def fsync(path: Path) -> None:

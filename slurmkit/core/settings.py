@@ -3,7 +3,6 @@
 It stands on the standard library alone, since the environment's builder reads it too.
 """
 
-import codecs
 import datetime
 import functools
 import os
@@ -16,6 +15,7 @@ from typing import Any
 
 from slurmkit.core import values
 from slurmkit.core.errors import UsageError, say
+from slurmkit.core.files import decode_text
 from slurmkit.core.job import READERS, Job, given, unknown_key
 from slurmkit.core.secrets import is_secret_name, redact_text
 
@@ -150,13 +150,10 @@ def _read_text(path: Path) -> str:
     if len(data) > LARGEST_FILE_BYTES:
         raise UsageError(f"{path} is larger than 1 MB, the limit for settings", "Check the path.")
     try:
-        text = data.decode(
-            "utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
-        )
+        return decode_text(data)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise UsageError(f"line {line} of {path} is not UTF-8", "Save the file as UTF-8.") from None
-    return re.sub(r"\r\n?", "\n", text)
 
 
 def _quote_line(text: str, complaint: str) -> str:

@@ -9,8 +9,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import hjson
+
 from slurmkit.core import hub
 from slurmkit.core.errors import SlurmkitError, UsageError, say
+from slurmkit.core.files import decode_text
 from slurmkit.core.job import Job, gpus_of, mem_mib_of
 from slurmkit.core.repos import parse_repo
 from slurmkit.core.units import format_size
@@ -20,6 +23,7 @@ from slurmkit.login.options import raw_of
 OFFLOAD_BYTES_PER_PARAMETER = 12  # fp32 weights and Adam's two moments.
 _LARGEST_BYTES = 1_000_000
 _BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+_OWN_KEYS = {*_BATCH_KEYS[:2], "zero_optimization"}
 # With any of these, fewer ranks share a batch than the job has, or the script sets the sizes itself.
 _MAY_DIFFER = re.compile(
     rf"""["']({"|".join(_BATCH_KEYS)})["']\]\s*=[^=]|\bmpu\b|PipelineModule|elasticity|autotp"""
@@ -28,18 +32,39 @@ _MAY_DIFFER = re.compile(
 Config = Mapping[str, Any]
 
 
-def _read(path: Path) -> Config | None:
-    with contextlib.suppress(OSError, ValueError, RecursionError):
-        if path.is_file() and path.stat().st_size <= _LARGEST_BYTES:
-            config = json.loads(path.read_bytes())
-            if isinstance(config, dict) and config.keys() & {*_BATCH_KEYS[:2], "zero_optimization"}:
-                return config
-    return None
+def _read(path: Path, strict: bool) -> Config | None:
+    """With DeepSpeed's own parser, which takes comments and trailing commas. None for any other file."""
+    try:
+        data = path.read_bytes() if path.is_file() and path.stat().st_size <= _LARGEST_BYTES else b""
+    except OSError:
+        return None
+    # Model and data files may hold a batch size too, and are not DeepSpeed's to judge.
+    sure = re.search(r"zero_optimization|train_micro_batch_size_per_gpu", decode_text(data, "replace"))
+    if not sure and b'"train_batch_size"' not in data:
+        return None
+    try:
+        config = hjson.loads(data.decode("utf-8-sig"))
+    except (ValueError, RecursionError) as error:
+        if not (strict and sure):
+            return None
+        raise UsageError(
+            f"DeepSpeed cannot read {path}: {_first_fault(data, error)}", "Save it as valid JSON, in UTF-8."
+        ) from None
+    return config if isinstance(config, dict) and config.keys() & _OWN_KEYS else None
+
+
+def _first_fault(data: bytes, error: Exception) -> Exception:
+    """The strict parser stops at the mistake, where the lenient one reads on to the end."""
+    try:
+        json.loads(data.decode("utf-8-sig"))
+    except (ValueError, RecursionError) as fault:
+        return fault
+    return error
 
 
 def find_configs(workload: Workload, locate: Callable[[str], Path] = Path) -> dict[str, Config]:
     """Those that the command names, or else those that the script's text does."""
-    named = [word.rpartition("=")[2] for word in workload.command if word.endswith(".json")]
+    named = [word.rpartition("=")[2] for word in workload.command if word.lower().endswith(".json")]
     beside = Path(workload.command[0]).parent
     in_text = [
         str(beside / name) if "__file__" in line else name
@@ -47,7 +72,7 @@ def find_configs(workload: Workload, locate: Callable[[str], Path] = Path) -> di
         for name in re.findall(r"""["']([\w./-]{1,200}\.json)["']""", line.partition("#")[0])
     ]
     for names in (named, in_text):
-        if configs := {name: config for name in names if (config := _read(locate(name)))}:
+        if configs := {name: config for name in names if (config := _read(locate(name), names is named))}:
             return configs
     return {}
 
@@ -77,6 +102,9 @@ def check_batch_sizes(workload: Workload, job: Job, configs: Mapping[str, Config
         return  # Only Slurm knows how many ranks that makes.
     world_size = (job.nodes or 1) * (job.procs_per_node or gpus_of(job)[1] or 1)
     for name, config in configs.items():
+        for key in _BATCH_KEYS:
+            if isinstance(value := config.get(key), str) and value.strip().isdigit():
+                say(f"warning: {name}: {key} is text, and DeepSpeed needs a number. Remove its quotes")
         if misfit := batch_misfit(config, world_size):
             texts = (workload.source(), " ".join(workload.command), " ".join(config))
             if len(configs) == 1 and workload.launcher != "exec" and not any(map(_MAY_DIFFER.search, texts)):

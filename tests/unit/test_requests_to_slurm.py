@@ -161,6 +161,23 @@ def test_a_config_named_in_the_script_is_refused_unless_the_script_may_change_it
 
 
 @pytest.mark.parametrize(
+    ("content", "complaint"),
+    [
+        (b'\xef\xbb\xbf// Mine\r\n{"train_batch_size": 3,\r\n}', "not a multiple of 2 ranks"),
+        (b'{"zero_optimization": {"stage": 2}\n"bf16": {"enabled": True}}', "cannot read .* line 2"),
+        ('{"zero_optimization": {}}'.encode("utf-16"), "cannot read"),
+    ],
+)
+def test_a_config_is_read_as_deepspeed_reads_it(content, complaint):
+    Path("DS.JSON").write_bytes(content)
+    Path("data.json").write_text('{"text": "a"}\n{"text": "b"}\n')
+    workload = Workload(("t.py", "--data", "data.json", "--deepspeed=DS.JSON"))
+    with pytest.raises(UsageError, match=complaint):
+        configs = preflight_deepspeed.find_configs(workload)
+        preflight_deepspeed.check_batch_sizes(workload, Job(gpus_per_node=2), configs)
+
+
+@pytest.mark.parametrize(
     ("keys", "warns"), [({"mem": "64G"}, True), ({"mem": "80G"}, False), ({"mem": "64G", "nodes": 2}, False)]
 )
 def test_offload_beyond_the_memory_is_warned_of(keys, warns, capsys):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import REPO
+from support import REPO, slurmkit
 
 from slurmkit import Job
 from slurmkit.cli.run import run
@@ -159,3 +159,9 @@ def test_each_field_of_a_workload_is_an_option_of_run_and_a_key_of_a_job():
     assert names - {"smoke"} <= READERS.keys()
     workload = Workload(("a.py",), "torchrun", 2, 90.5, 0, "USR2")
     assert workload_of(Job(**keys_of(workload))) == workload
+
+
+def test_a_locale_that_cannot_spell_a_name_is_explained():
+    Path("job.toml").write_text('name = "zoë"\ncommand = "t.py"', encoding="utf-8")
+    env = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert "PYTHONUTF8=1" in slurmkit("submit", "-f", "job.toml", env=env, expect=2).stderr

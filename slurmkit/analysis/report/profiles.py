@@ -1,6 +1,5 @@
 """Log profiles: the shipped ones, and users' own."""
 
-import codecs
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ import re2
 
 from slurmkit.analysis.loglines import compile_pattern
 from slurmkit.core.errors import UsageError, near_miss
+from slurmkit.core.files import decode_text
 
 MOST_BYTES = 100_000
 MARKS = ("step", "begins", "restored", "saving", "saved", "finished")
@@ -49,9 +49,8 @@ def parse_profiles(data: bytes, source: str) -> list[Profile]:
         raise UsageError(
             f"the profile file {source} is over {MOST_BYTES // 1000} kB", "Is it the log itself?"
         )
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
-        tables = tomllib.loads(data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n"))
+        tables = tomllib.loads(decode_text(data))
     except (ValueError, RecursionError) as error:
         hint = "Save it as UTF-8, and put patterns in 'single quotes', where a backslash is plain."
         raise UsageError(f"{source} is not valid TOML: {error}", hint) from None

@@ -1,20 +1,14 @@
 """A file that lists repositories, one a line."""
 
-import codecs
 import re
 import sys
 from pathlib import Path
 
 from slurmkit.core.errors import UsageError
+from slurmkit.core.files import decode_text
 from slurmkit.core.repos import Repo, parse_repo
 
 _LARGEST_BYTES = 1_000_000
-
-
-def _decode(content: bytes) -> str:
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16", errors="replace")
-    return content.decode("utf-8-sig", errors="replace")  # Only comments have a use for more than ASCII.
 
 
 def parse_list(text: str, source: str) -> list[Repo]:
@@ -39,6 +33,7 @@ def read_list(name: str) -> list[Repo]:
         ) from None
     if len(content) > _LARGEST_BYTES:
         raise UsageError(f"{name} is over 1 MB, too large for a list of repositories", "Check the path.")
-    if not (repos := parse_list(_decode(content), name)):
+    text = decode_text(content, "replace")  # Only comments have a use for more than ASCII.
+    if not (repos := parse_list(text, name)):
         raise UsageError(f"{name} lists no repository", "Write one a line, such as Qwen/Qwen3-0.6B.")
     return repos
