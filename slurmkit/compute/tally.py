@@ -1,8 +1,11 @@
-"""Adds up the agents' reports into an attempt's progress and outcome. Pure."""
+"""Adds up the agents' reports into an attempt's progress and outcome. Pure.
+
+Every node reports every second, so what is done or asked after each report must not visit all nodes.
+"""
 
 import math
 import signal
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from dataclasses import replace
 
 from slurmkit.compute.channel import Message
@@ -27,10 +30,12 @@ class Tally:
         self.cut_off = False  # Ranks are going without a save, and through no fault of their own.
         self.hang: Outcome | None = None
         self.lost: set[str] = set()
+        self.rank_was_killed = False  # Then the cause is known, and the others have nothing to add.
         self._heard_at: dict[str, float] = {}
         self._first_heard_at = math.inf
         self._completed: set[str] = set()
         self._gone: set[str] = set()
+        self._waited_for = set(self.nodes)
         self._failures: dict[tuple[str, int | None], Failure] = {}
         self._stuck_nodes: set[str] = set()
         self._doubt: Failure | None = None
@@ -41,8 +46,8 @@ class Tally:
         if kind != "agent-ended":
             self._heard_at[node] = now
             self._first_heard_at = min(self._first_heard_at, now)
-        if kind in ("beat", "done"):
-            self.progress = replace(self.progress, step=max(self.progress.step, message["step"]))
+        if kind in ("beat", "done") and message["step"] > self.progress.step:
+            self.progress = replace(self.progress, step=message["step"])
         elif kind == "progress":
             known = {name: message[name] for name in message if name in Progress.__dataclass_fields__}
             self.progress = replace(self.progress, used_loop=True, **known)
@@ -51,9 +56,7 @@ class Tally:
         elif kind == "completed":
             self._completed.add(node)
         elif kind == "agent-ended" and node not in self._gone:
-            self._failures[node, None] = Failure(
-                node, None, message["t"], -9, message="slurmkit's agent died"
-            )
+            self._note(Failure(node, None, message["t"], -9, message="slurmkit's agent died"))
         self.paused |= kind == "paused"
         self.forwarded |= kind == "forwarded"
         self._got_term |= kind == "signal" and message["number"] == signal.SIGTERM
@@ -61,17 +64,22 @@ class Tally:
         self.cut_off |= (kind == "left" or (self._got_term and self._handles_term)) and not self.forwarded
         if kind in ("done", "agent-ended"):
             self._gone.add(node)
+            self._waited_for.discard(node)
         if message.get("stuck"):
             self._stuck_nodes.add(node)
 
     def _add_failure(self, message: Message) -> None:
         key = message["node"], message["rank"]
         if key in self._failures:  # The exit after an exception.
-            self._failures[key] = replace(self._failures[key], code=message.get("code", 1))
+            self._note(replace(self._failures[key], code=message.get("code", 1)))
         elif message["kind"] == "raised" or not self.forwarded or message["code"] in _CRASH_CODES:
-            self._failures[key] = from_fields(Failure, message)
+            self._note(from_fields(Failure, message))
         elif message["code"] not in _PAUSE_CODES:  # The others may still be saving, so this ends nothing.
             self._doubt = from_fields(Failure, message)
+
+    def _note(self, failure: Failure) -> None:
+        self._failures[failure.node, failure.rank] = failure
+        self.rank_was_killed |= failure.code == -signal.SIGKILL
 
     def find_lost(self, silence_s: float) -> None:
         """Silence counts only while another node is heard, since a stall on this side silences all."""
@@ -84,9 +92,13 @@ class Tally:
             )
             if node not in self._gone and latest - heard > silence_s:
                 self.lost.add(node)
+                self._waited_for.discard(node)
 
-    def waited_for(self) -> set[str]:
-        return set(self.nodes) - self._gone - self.lost
+    def waited_for(self) -> Set[str]:
+        return self._waited_for
+
+    def includes(self, node: str) -> bool:
+        return node in self._waited_for or node in self._gone or node in self.lost
 
     @property
     def completed(self) -> bool:
@@ -95,11 +107,6 @@ class Tally:
     @property
     def failed(self) -> bool:
         return bool(self._failures or self.lost or self.hang)
-
-    @property
-    def rank_was_killed(self) -> bool:
-        """Then the cause is known, and the others have nothing to add."""
-        return any(failure.code == -signal.SIGKILL for failure in self._failures.values())
 
     def outcome(self) -> Outcome:
         if self.lost and not self.completed:

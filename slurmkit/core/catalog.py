@@ -41,52 +41,63 @@ def remember(run: RunDir) -> None:
 
 def known_runs() -> list[RunDir]:
     """The runs in the index and in `runs_dir`, oldest first."""
+    return list(_names())
+
+
+def _names() -> dict[RunDir, str]:
     paths: set[Path] = set()
     with contextlib.suppress(OSError):
         paths.update(link.readlink() for link in _index().iterdir() if link.is_symlink())
     with contextlib.suppress(OSError):
         for entry in os.scandir(runs_dir().resolve()):  # A link such as `latest` is no second run.
             paths.add(Path(os.path.realpath(entry) if entry.is_symlink() else entry))
-    created = {}
+    jobs = {}
     for run in map(RunDir, paths):
         with contextlib.suppress(OSError):
             if (job := read_json(run.job_file)) and isinstance(job.get("format"), int):
-                created[run] = job.get("created", 0)
-    return sorted(created, key=lambda run: (created[run], run.path))
+                jobs[run] = job.get("created", 0), run.path, str(job.get("name"))
+    return {run: jobs[run][-1] for run in sorted(jobs, key=jobs.__getitem__)}
 
 
 def find_run(reference: str | None) -> RunDir:
     """The run with this path, folder name, job id or name; of several, or with None, the latest."""
-    with contextlib.suppress(OSError, RuntimeError, ValueError):  # A name that can be no path.
-        if reference and (run := RunDir(Path(reference).expanduser().resolve())).exists():
-            return run
-    runs = known_runs()[::-1]
     if reference is None:
-        if not runs:
+        if not (runs := known_runs()):
             raise SlurmkitError(f"there are no runs in {runs_dir()} or elsewhere", "Start one first.")
-        return runs[0]
-    names = {run: str((read_json(run.job_file) or {}).get("name")) for run in runs}
-    for run in runs:
-        if reference in (run.path.name, names[run]):
-            return run
-    for run in runs:
-        if any(owner.job_id == reference for owner in all_owners(run)):
-            return run
-    if tasks := _array_tasks(reference, runs):
+        return runs[-1]
+    runs, is_array = _look_up(reference)
+    if is_array:
         raise UsageError(
-            f"job {reference} is an array of {len(tasks)} runs", f"Name one, as {reference}_INDEX."
+            f"job {reference} is an array of {len(runs)} runs", f"Name one, as {reference}_INDEX."
         )
-    raise UsageError(
-        f"no run has the path, name or job id {reference!r}",
-        near_miss(reference, [*names.values(), *(run.path.name for run in runs)])
-        or "`slurmkit status` lists the runs. A job sent with plain sbatch gets its run when it starts.",
-    )
+    return runs[0]
 
 
 def find_runs(reference: str) -> list[RunDir]:
     """As `find_run`, but an array's id stands for all of its runs."""
-    return (_array_tasks(reference, known_runs()) if reference.isdigit() else []) or [find_run(reference)]
+    return _look_up(reference)[0]
 
 
-def _array_tasks(job_id: str, runs: list[RunDir]) -> list[RunDir]:
-    return [run for run in runs if any(str(one.job_id).startswith(f"{job_id}_") for one in all_owners(run))]
+def _look_up(reference: str) -> tuple[list[RunDir], bool]:
+    """The runs, and whether they are an array's. No file is read twice, since there may be thousands."""
+    with contextlib.suppress(OSError, RuntimeError, ValueError):  # A name that can be no path.
+        if reference and (run := RunDir(Path(reference).expanduser().resolve())).exists():
+            return [run], False
+    names = _names()
+    for run in reversed(names):
+        if reference in (run.path.name, names[run]):
+            return [run], False
+    tasks = []
+    for run in reversed(names):
+        job_ids = [str(owner.job_id) for owner in all_owners(run)]
+        if reference in job_ids:
+            return [run], False
+        if any(job_id.startswith(f"{reference}_") for job_id in job_ids):
+            tasks.append(run)
+    if tasks:
+        return tasks[::-1], True
+    raise UsageError(
+        f"no run has the path, name or job id {reference!r}",
+        near_miss(reference, [*dict.fromkeys(names.values()), *(run.path.name for run in names)])
+        or "`slurmkit status` lists the runs. A job sent with plain sbatch gets its run when it starts.",
+    )

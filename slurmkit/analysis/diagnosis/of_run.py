@@ -28,6 +28,8 @@ _BY_WARNING = {
     "terminated": "cancelled",
 }
 _MOST_LINES = 8
+_MOST_WHOLE_TAILS = 64  # A caller that asks for tails is in a hurry, so more logs share as many bytes.
+_SHORTEST_TAIL_BYTES = 64 << 10
 
 
 def diagnose_attempt(
@@ -45,14 +47,24 @@ def diagnose_attempt(
     if outcome.end in (End.PAUSED, End.CUT_OFF):
         diagnosis = _interrupted(attempt, outcome, folder, _facts(attempt, events, account))
     else:
-        logs = [LogFile(path, path.stem, tail_bytes) for path in sorted(folder.logs.glob("*.log"))]
-        if outcome.end in (End.CRASHED, End.HUNG):
-            logs = [log for log in logs if log.node in outcome.nodes] or logs
-        scans = [scan(log, outcome.end == End.CRASHED) for log in logs]
+        scans = [scan(log, outcome.end == End.CRASHED) for log in _logs(folder, outcome, tail_bytes)]
         from_slurm = [one for log in job_logs for one in scan(log).findings] + from_account(account, True)
         finding = _find(outcome, folder, events, scans, from_slurm)
         diagnosis = state(finding, _facts(attempt, events, account))
     return replace(diagnosis, attempt=folder.number)
+
+
+def _logs(folder: AttemptDir, outcome: Outcome, tail_bytes: int | None) -> list[LogFile]:
+    """Those that can say more than the supervisor knew."""
+    if outcome.end == End.NODE_LOST:
+        return []
+    paths = sorted(folder.logs.glob("*.log"))
+    if outcome.end in (End.CRASHED, End.HUNG):
+        blamed = set(outcome.nodes)
+        paths = [path for path in paths if path.stem in blamed] or paths
+    if tail_bytes and len(paths) > _MOST_WHOLE_TAILS:
+        tail_bytes = max(_SHORTEST_TAIL_BYTES, tail_bytes * _MOST_WHOLE_TAILS // len(paths))
+    return [LogFile(path, path.stem, tail_bytes) for path in paths]
 
 
 def _facts(attempt: Attempt, events: dict[str, Event], account: Account | None) -> dict[str, Any]:

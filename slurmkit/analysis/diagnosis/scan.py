@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from slurmkit.analysis.diagnosis.causes import signatures
-from slurmkit.analysis.diagnosis.tracebacks import read_traceback
+from slurmkit.analysis.diagnosis.tracebacks import label_of, read_traceback
 from slurmkit.analysis.loglines import (
     Line,
     compile_pattern,
@@ -24,6 +24,7 @@ _LAG_BYTES = 64 << 10
 _LAG_STEPS = 3
 _HELD_CHUNKS = 4
 _MOST_HITS = 40
+_MOST_SIGNS = 200
 _MOST_TRACEBACKS = 500
 _TAIL_LINES = 40
 _SURVIVED = re.compile(r"(?<!NCCL )\bWARN(ING)?\b|Warning\b|^\[?W\d{3}|[Rr]etrying|[Ww]ill retry")
@@ -122,15 +123,26 @@ class _Scanner:
             last = deque(matching_lines(self.known.patterns[mark], text), maxlen=1)
             start = max(start or 0, last[0][1])
         if "progress" in holds:
-            for found in deque(self.known.patterns["progress"].finditer(text), maxlen=200):
-                self.progress.pop(sign := found.group() + text[found.end() : found.end() + 4], None)
-                self.progress[sign] = self.offset + line_around(text, found.start())[1]
+            for sign, position in self._last_signs_of_progress(text):
+                self.progress.pop(sign, None)
+                self.progress[sign] = self.offset + line_around(text, position)[1]
             self.progress = dict(list(self.progress.items())[-_LAG_STEPS:])
             start = max(start or -_LAG_BYTES, max(self.progress.values()) - self.offset - _LAG_BYTES)
         if start is not None:
             self.findings = [one for one in self.findings if one.position >= self.offset + start]
             self.counts.clear()
         return max(0, start or 0)
+
+    def _last_signs_of_progress(self, text: bytes) -> deque[tuple[bytes, int]]:
+        """From the end, in ever wider windows: most of a log is progress, and only the last of it counts."""
+        window = 1 << 10
+        while True:
+            start = text.rfind(b"\n", 0, max(0, len(text) - window)) + 1
+            spans = (found.span() for found in self.known.patterns["progress"].finditer(text, start))
+            signs = deque(((text[low : high + 4], low) for low, high in spans), maxlen=_MOST_SIGNS)
+            if not start or len(signs) == _MOST_SIGNS or len(dict(signs)) >= _LAG_STEPS:
+                return signs
+            window *= 4
 
     def _search(self, text: bytes, low: int, holds: set[str]) -> None:
         for name in sorted(holds - {"progress", "success", "new_attempt"}):
@@ -148,7 +160,8 @@ class _Scanner:
 
     def _before(self, line: Line, start: int) -> str:
         """The same process's previous line."""
-        earlier = map(parse_line, reversed(self._text[max(0, start - 8192) : start].splitlines()))
+        label, lines = label_of(line), self._text[max(0, start - 8192) : start].splitlines()
+        earlier = (parse_line(raw) for raw in reversed(lines) if label in raw)
         return next((one.body for one in earlier if one.speaker == line.speaker), "")
 
     def _is_code(self, line: Line, start: int) -> bool:

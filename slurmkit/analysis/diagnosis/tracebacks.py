@@ -26,8 +26,13 @@ class Traceback:
     name: str | None
 
 
+def label_of(speaker: Line) -> bytes:
+    """What every line of that process holds. Looking for it is much quicker than parsing the line."""
+    return str(next((part for part in speaker.speaker if part is not None), "")).encode()
+
+
 def _lines_of(speaker: Line, text: bytes, start: int) -> Iterator[Line]:
-    label = str(next((part for part in speaker.speaker if part is not None), "")).encode()
+    label = label_of(speaker)
     for found in _NEXT_LINE.finditer(text, start, start + _REACH_BYTES):
         if (
             label in (raw := found[1])[:80]

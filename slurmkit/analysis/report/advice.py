@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from slurmkit.analysis.report.budget import Budget
-from slurmkit.analysis.report.story import Record, step_time_s
+from slurmkit.analysis.report.story import Record
 from slurmkit.core.units import format_duration
 
 _WORTH_SAYING = 0.01
@@ -19,11 +19,15 @@ class Advice:
     text: str
 
 
-def best_change(record: Record, budget: Budget) -> Advice | None:
+def best_change(record: Record, budget: Budget, step_time_s: float | None) -> Advice | None:
     spent = {kind: seconds or 0 for kind, seconds in budget.seconds.items()}
     if not budget.wall_s or not (spent["productive"] or spent["redone"]):
         return None
-    changes = [*_saving(record, spent), *_waiting(record, spent), *_slow_work(record, budget)]
+    changes = [
+        *_saving(record, spent, step_time_s or 0),
+        *_waiting(record, spent),
+        *_slow_work(record, budget),
+    ]
     best = max(changes, key=lambda change: change.gain_s, default=None)
     return best if best and best.gain_s >= _WORTH_SAYING * budget.wall_s else None
 
@@ -32,7 +36,7 @@ def _interval(seconds: float) -> str:
     return f"{round(seconds / 60)}m" if seconds >= 120 else f"{max(1, round(seconds))}s"
 
 
-def _saving(record: Record, spent: dict[str, float]) -> Iterator[Advice]:
+def _saving(record: Record, spent: dict[str, float], step_time_s: float) -> Iterator[Advice]:
     """Young's interval balances the stalls against the work that failures destroy."""
     stalls = [span.seconds for story in record.stories for span in story.spans if span.kind == "checkpoint"]
     failures = sum(story.ending in _FAILURES for story in record.stories)
@@ -46,9 +50,7 @@ def _saving(record: Record, spent: dict[str, float]) -> Iterator[Advice]:
             )
         return
     stall_s = sum(stalls) / len(stalls)
-    interval_s = max(
-        math.sqrt(2 * stall_s * work_s / max(1, failures)), step_time_s(record.stories) or 0, 1e-3
-    )
+    interval_s = max(math.sqrt(2 * stall_s * work_s / max(1, failures)), step_time_s, 1e-3)
     gain_s = cost_s - max(1, work_s / interval_s) * stall_s - failures * interval_s / 2
     setting = (
         f'save_every="{_interval(interval_s)}"'
@@ -93,7 +95,7 @@ def _slow_work(record: Record, budget: Budget) -> Iterator[Advice]:
     for name, seconds in budget.phases.items():
         yield Advice("phases", seconds / 2, f"Run the phase {name!r} half as often, or in a job of its own.")
     for slow in (record.facts.get("stragglers") or [])[:1]:
-        steps = sum(stride.size for stride in record.stories[slow["attempt"] - 1].steps)
+        steps = record.stories[slow["attempt"] - 1].steps.count()
         text = (
             f"Rank {slow['rank']} holds up every step by {slow['late_s']:.3g} s: "
             f"see what it alone does, or use --exclude={slow['node']}."

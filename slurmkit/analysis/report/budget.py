@@ -2,6 +2,8 @@
 
 import itertools
 import math
+from array import array
+from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -64,11 +66,16 @@ def _spent(story: Story, kept: float | None) -> tuple[dict[str, float], dict[str
     seconds: defaultdict[str, float] = defaultdict(float)
     phases: defaultdict[str, float] = defaultdict(float)
     redone_steps = 0
-    for stride in story.steps if kept is not None else ():
-        lost = int(min(stride.size, max(0, stride.last - (kept or 0))))
-        redone_steps += lost
-        seconds["redone"] += lost * stride.each_s
-        seconds["productive"] += (stride.size - lost) * stride.each_s
+    if kept is not None:
+        steps, first_lost = story.steps, bisect_right(story.steps.last, kept)
+        seconds["productive"], seconds["redone"] = steps.seconds(stop=first_lost), steps.seconds(first_lost)
+        redone_steps = steps.count(first_lost)
+        if redone_steps:  # The checkpoint may lie inside that stride.
+            stride = steps[first_lost]
+            spared = max(0, int(stride.size - (stride.last - kept)))
+            redone_steps -= spared
+            seconds["redone"] -= spared * stride.each_s
+            seconds["productive"] += spared * stride.each_s
     for span in story.spans:
         seconds[span.kind] += span.seconds
         if span.kind == "phases":
@@ -112,11 +119,13 @@ def timeline(story: Story, kept: float | None) -> list[Span]:
     if story.start is None or story.end is None:
         return []
     spans = [Span("other", story.start, story.end - story.start)]
-    timed = (stride for stride in story.steps if not math.isnan(stride.ended_at) and kept is not None)
-    for lost, group in itertools.groupby(timed, lambda stride: stride.last - stride.size >= (kept or 0)):
-        first = last = next(group)
-        for last in group:  # noqa: B007, B031
-            pass
-        began = max(story.start, first.ended_at - first.size * first.each_s)
-        spans.append(Span("redone" if lost else "productive", began, last.ended_at - began))
+    steps = story.steps
+    timed = array("q", (index for index, at in enumerate(steps.ended_at) if not math.isnan(at)))
+    if kept is not None:
+        first_lost = bisect_left(timed, kept, key=lambda index: steps.last[index] - steps.size[index])
+        for kind, part in (("productive", timed[:first_lost]), ("redone", timed[first_lost:])):
+            if part:
+                first, last = steps[part[0]], steps[part[-1]]
+                began = max(story.start, first.ended_at - first.size * first.each_s)
+                spans.append(Span(kind, began, last.ended_at - began))
     return spans + story.spans

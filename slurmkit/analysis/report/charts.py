@@ -2,14 +2,14 @@
 
 import itertools
 import math
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from html import escape
 
 from slurmkit.analysis.report.budget import LABELS
-from slurmkit.analysis.report.story import Span
+from slurmkit.analysis.report.story import Curve, Span
 from slurmkit.core.units import format_duration
 
-Point = tuple[float, float]
 _WIDTH, _LEFT = 1000, 70
 _MOST_LANES = 12
 _TIME_TICKS_S = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200)
@@ -62,17 +62,22 @@ def timeline_chart(lanes: Sequence[Sequence[Span]], origin: float, wall_s: float
     return _svg(_WIDTH, bottom + 18, "Timeline of the attempts", parts)
 
 
-def _thinned(points: Sequence[Point], steps_per_pixel: float) -> Iterator[Point]:
+def _thinned(curve: Curve, steps_per_pixel: float) -> Iterator[tuple[float, float]]:
     """Each pixel's lowest and highest point, so that no spike is lost."""
-    for _, group in itertools.groupby(points, lambda point: point[0] // steps_per_pixel):
-        column = sorted(group, key=lambda point: point[1])
-        yield from sorted({column[0], column[-1]})
+    start = 0
+    while start < len(curve):
+        edge = (curve.steps[start] // steps_per_pixel + 1) * steps_per_pixel
+        column = curve.values[start : bisect_left(curve.steps, edge, start + 1)]
+        for index in sorted({column.index(min(column)), column.index(max(column))}):
+            yield curve.steps[start + index], column[index]
+        start += len(column)
 
 
-def line_chart(label: str, series: Sequence[tuple[str, Sequence[Point]]], from_zero: bool) -> str:
-    """Each series is a kind of time, for its colour, and its points by step."""
+def line_chart(label: str, series: Sequence[tuple[str, Curve]], from_zero: bool) -> str:
+    """Each series is a kind of time, for its colour, and a curve that is not empty."""
     width, height, left, bottom = 480, 190, 46, 168
-    xs, ys = ([point[axis] for _, points in series for point in points] for axis in (0, 1))
+    xs = [curve.steps[end] for _, curve in series for end in (0, -1)]
+    ys = [extreme(curve.values) for _, curve in series for extreme in (min, max)]
     x_low, y_low = min(xs), 0 if from_zero else min(ys)
     x_range, y_range = max(xs) - x_low or 5, max((max(ys) - y_low) * 1.05, abs(y_low) * 1e-4) or 1
 
@@ -88,7 +93,7 @@ def line_chart(label: str, series: Sequence[tuple[str, Sequence[Point]]], from_z
         parts.append(f'<text x="{left - 6}" y="{y_of(tick)}" dy="4" text-anchor="end">{tick:.4g}</text>')
     for tick in filter(lambda tick: tick == int(tick), _ticks(x_low, x_low + x_range)):
         parts.append(f'<text x="{x_of(tick)}" y="{bottom + 16}" text-anchor="middle">{tick:,.0f}</text>')
-    for kind, points in series:
-        if path := [f"{x_of(x)},{y_of(y)}" for x, y in _thinned(points, x_range / width)]:
-            parts.append(f'<polyline stroke="var(--{kind})" points="{" ".join([*path, path[-1]])}"/>')
+    for kind, curve in series:
+        path = [f"{x_of(x)},{y_of(y)}" for x, y in _thinned(curve, x_range / width)]
+        parts.append(f'<polyline stroke="var(--{kind})" points="{" ".join([*path, path[-1]])}"/>')
     return _svg(width, height, label, parts)

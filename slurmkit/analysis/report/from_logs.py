@@ -156,7 +156,7 @@ def _walk(story: Story, marks: Sequence[Mark], ready_at: float | None) -> None:
             if each_s is not None:
                 story.steps.add(step, size, each_s, mark.t)
         elif mark.kind == "loss" and mark.value is not None and (stepped or mark.step):
-            story.losses[mark.step or step] = mark.value
+            story.losses.add(mark.step or step, mark.value)
         elif mark.kind == "saving":
             saving_at = saving_at or mark.t
         elif mark.kind == "saved" and mark.t and (mark.value is not None or saving_at):

@@ -3,6 +3,7 @@
 import itertools
 import math
 import statistics
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -39,16 +40,15 @@ def read_run(name: str, folders: Sequence[AttemptDir], owners: Sequence[Owner], 
     """`now` is given if the run is running."""
     record, work, began_before = Record(name, "run", []), _Work(), -math.inf
     attempts = [read_attempt(folder) for folder in folders]
+    by_time = sorted((owner.time, index) for index, owner in enumerate(owners))
     uses_loop = any(attempt.progress.used_loop for attempt in attempts)
     for number, (folder, attempt) in enumerate(zip(folders, attempts, strict=True), 1):
         events = list(read_events(folder.events))
         story = _frame(events, attempt, now if number == len(folders) else None, folder)
         began = story.start or 0
-        _place(
-            story,
-            record.stories[-1] if record.stories else None,
-            [one for one in owners if began_before < one.time <= began],
-        )
+        low, high = (bisect_right(by_time, (at, math.inf)) for at in (began_before, began))
+        claims = [owners[index] for index in sorted(index for _, index in by_time[low:high])]
+        _place(story, record.stories[-1] if record.stories else None, claims)
         began_before = began
         if uses_loop:
             _add_training(story, read_events(folder.training_events), attempt, work)
@@ -140,11 +140,15 @@ def _add_steps(story: Story, event: Event, work: _Work) -> None:
     ended_at = event["ended_at"] - sum(seconds)
     for step, each_s in enumerate(seconds, event["last"] - len(seconds) + 1):
         story.steps.add(step, 1, each_s, ended_at := ended_at + each_s)
-    story.losses |= {int(step): loss for step, loss in metrics.get("loss", {}).items() if loss is not None}
     work.add("batched", event.get("samples"), len(seconds))
-    for name in WORK:
-        for amount in metrics.get(name, {}).values():
-            work.add(name, amount)
+    for name, by_step in metrics.items():
+        if name == "loss":
+            for logged_step, loss in by_step.items():
+                if loss is not None:
+                    story.losses.add(int(logged_step), loss)
+        elif name in WORK:
+            for amount in by_step.values():
+                work.add(name, amount)
 
 
 def _add_unflushed(story: Story, reached: int) -> None:
@@ -152,9 +156,7 @@ def _add_unflushed(story: Story, reached: int) -> None:
     last = story.steps[-1]
     story.last_step = max(reached, last.last)
     if (missing := reached - last.last) > 0:
-        recent = [
-            story.steps[index].each_s for index in range(max(0, len(story.steps) - 50), len(story.steps))
-        ]
+        recent = story.steps.each_s[-50:]
         since = max(last.ended_at, *(span.end for span in story.spans), 0)
         each_s = min(statistics.median_low(recent), max(0, (story.end or 0) - since) / missing)
         story.steps.add(reached, missing, each_s, since + missing * each_s)
@@ -162,7 +164,7 @@ def _add_unflushed(story: Story, reached: int) -> None:
 
 def _add_counted(story: Story, events: Iterable[Event]) -> None:
     """Without a Loop, only the moments at which optimizer steps ended are known."""
-    marks = [mark for event in events for mark in event["marks"]]
+    marks = (mark for event in events for mark in event["marks"])
     for (step_before, before), (step, at) in itertools.pairwise(marks):
         if step > step_before:
             story.steps.add(step, step - step_before, (at - before) / (step - step_before), at)

@@ -1,13 +1,14 @@
 """The report as one HTML page, with no script and nothing to fetch."""
 
 import math
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 from importlib import resources
 
 from slurmkit.analysis.report.budget import survivors, timeline
-from slurmkit.analysis.report.charts import Point, line_chart, timeline_chart
-from slurmkit.analysis.report.story import Record, Span
+from slurmkit.analysis.report.charts import line_chart, timeline_chart
+from slurmkit.analysis.report.story import Curve, Record, Span
 from slurmkit.analysis.report.summary import Report, attempt_cells, budget_rows, figures, headline
 from slurmkit.core.units import format_duration
 
@@ -74,15 +75,13 @@ def _timeline(report: Report, record: Record, kept: Sequence[float | None]) -> s
 
 
 def _curves(record: Record, kept: Sequence[float | None]) -> Iterator[str]:
-    losses: list[Sequence[Point]] = [sorted(story.losses.items()) for story in record.stories]
-    times: list[Sequence[Point]] = [
-        [(one.last, one.each_s) for one in story.steps] for story in record.stories
-    ]
+    losses = [story.losses for story in record.stories]
+    times = [Curve(story.steps.last, story.steps.each_s) for story in record.stories]
     for title, by_attempt in (("Loss by step", losses), ("Seconds a step", times)):
-        series: list[tuple[str, Sequence[Point]]] = []
-        for points, limit in zip(by_attempt, kept, strict=True):
-            limit = math.inf if limit is None else limit
-            series.insert(0, ("productive", [point for point in points if point[0] <= limit]))
-            series.append(("redone", [point for point in points if point[0] > limit]))
-        if any(by_attempt):
-            yield f"<div><h2>{title}</h2>{line_chart(title, series, from_zero=by_attempt is times)}</div>"
+        series: deque[tuple[str, Curve]] = deque()
+        for curve, limit in zip(by_attempt, kept, strict=True):
+            productive, redone = curve.split(math.inf if limit is None else limit)
+            series.appendleft(("productive", productive))
+            series.append(("redone", redone))
+        if drawn := [(kind, curve) for kind, curve in series if curve]:
+            yield f"<div><h2>{title}</h2>{line_chart(title, drawn, from_zero=by_attempt is times)}</div>"

@@ -1,7 +1,11 @@
 """What happened in each attempt, in the same terms whatever it was read from. None means unknown."""
 
+import itertools
 import math
+import operator
 from array import array
+from bisect import bisect_left, bisect_right
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -19,25 +23,56 @@ class Stride(NamedTuple):
 
 
 class Steps:
-    """Kept in one flat array, since a run can have millions."""
+    """Strides in order. They are kept in columns, since a run can have millions."""
 
     def __init__(self) -> None:
-        self._values = array("d")
+        self.last, self.size, self.each_s, self.ended_at = (array("d") for _ in Stride._fields)
 
     def add(self, last: int, size: int, each_s: float, ended_at: float | None) -> None:
         if size > 0 and each_s >= 0:
-            self._values.extend((last, size, each_s, math.nan if ended_at is None else ended_at))
+            self.last.append(last)
+            self.size.append(size)
+            self.each_s.append(each_s)
+            self.ended_at.append(math.nan if ended_at is None else ended_at)
+
+    def count(self, start: int = 0) -> int:
+        """The steps in the strides from that one on."""
+        return int(sum(self.size[start:]))
+
+    def seconds(self, start: int = 0, stop: int | None = None) -> float:
+        return float(sum(map(operator.mul, self.size[start:stop], self.each_s[start:stop])))
 
     def __len__(self) -> int:
-        return len(self._values) // 4
+        return len(self.last)
 
     def __getitem__(self, index: int) -> Stride:
-        at = index % len(self) * 4
-        last, size, each_s, ended_at = self._values[at : at + 4]
-        return Stride(int(last), int(size), each_s, ended_at)
+        return Stride(int(self.last[index]), int(self.size[index]), self.each_s[index], self.ended_at[index])
 
     def __iter__(self) -> Iterator[Stride]:
         return map(self.__getitem__, range(len(self)))
+
+
+@dataclass
+class Curve:
+    """Values by rising step."""
+
+    steps: "array[float]" = field(default_factory=lambda: array("d"))
+    values: "array[float]" = field(default_factory=lambda: array("d"))
+
+    def add(self, step: int, value: float) -> None:
+        if not self.steps or step > self.steps[-1]:
+            self.steps.append(step)
+            self.values.append(value)
+        elif step == self.steps[-1]:
+            self.values[-1] = value
+
+    def split(self, step: float) -> tuple["Curve", "Curve"]:
+        """Up to and with that step, and after it."""
+        at = bisect_right(self.steps, step)
+        return Curve(self.steps[:at], self.values[:at]), Curve(self.steps[at:], self.values[at:])
+
+    def __len__(self) -> int:
+        return len(self.steps)
 
 
 class Span(NamedTuple):
@@ -66,7 +101,7 @@ class Story:
     last_step: int | None = None
     logs: list[LogFile] = field(default_factory=list)  # The plain logs that end with it.
     steps: Steps = field(default_factory=Steps)
-    losses: dict[int, float] = field(default_factory=dict)
+    losses: Curve = field(default_factory=Curve)
     spans: list[Span] = field(default_factory=list)  # All that is not a step.
     knows: set[str] = field(default_factory=set)  # The kinds of span that would be there if they happened.
 
@@ -108,15 +143,14 @@ class Record:
     failed_nodes: list[dict[str, Any]] = field(default_factory=list)
 
 
-def percentile(weighted: Iterable[tuple[float, int]], share: float) -> float | None:
-    """The smallest value with at least this share of the weight at or below it."""
-    ordered = sorted(weighted)
-    left = share * sum(weight for _, weight in ordered)
-    for value, weight in ordered:
-        if (left := left - weight) <= 0:
-            return value
-    return None
-
-
-def step_time_s(stories: Iterable[Story], share: float = 0.5) -> float | None:
-    return percentile(((one.each_s, one.size) for story in stories for one in story.steps), share)
+def step_times_s(stories: Iterable[Story], *shares: float) -> list[float | None]:
+    """For each share, the shortest time within which at least that share of the steps were done."""
+    counts: Counter[float] = Counter()
+    for steps in (story.steps for story in stories):
+        counts.update(steps.each_s)
+        for each_s, size in zip(steps.each_s, steps.size, strict=True):
+            if size > 1:
+                counts[each_s] += int(size) - 1
+    times = sorted(counts)
+    within = list(itertools.accumulate(map(counts.__getitem__, times)))
+    return [times[bisect_left(within, share * within[-1])] if times else None for share in shares]

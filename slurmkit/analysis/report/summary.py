@@ -8,7 +8,7 @@ from typing import Any
 from slurmkit.analysis.loglines import printable
 from slurmkit.analysis.report.advice import Advice, best_change
 from slurmkit.analysis.report.budget import LABELS, budget
-from slurmkit.analysis.report.story import Record, Story, step_time_s
+from slurmkit.analysis.report.story import Record, Story, step_times_s
 from slurmkit.core.accounting import format_memory
 from slurmkit.core.units import format_duration
 
@@ -110,9 +110,8 @@ def _rates(record: Record, gpus: int | None) -> dict[str, float | None]:
     """Over the time in steps, without each attempt's first, which pays for warming up."""
     facts, steps, seconds = record.facts, 0, 0.0
     for story in record.stories:
-        for index, stride in enumerate(story.steps):
-            if index or len(story.steps) == 1:
-                steps, seconds = steps + stride.size, seconds + stride.size * stride.each_s
+        start = int(len(story.steps) > 1)
+        steps, seconds = steps + story.steps.count(start), seconds + story.steps.seconds(start)
 
     def per_second(work: str) -> float | None:
         amount = facts.get(f"{work}_per_step")
@@ -147,7 +146,7 @@ def summarise(record: Record) -> Report:
     stories, facts, spent = record.stories, record.facts, budget(record.stories)
     gpus = next((story.gpus for story in reversed(stories) if story.gpus is not None), None)
     nodes = next((len(story.nodes) for story in reversed(stories) if story.nodes), facts.get("nodes"))
-    losses = next((story.losses for story in reversed(stories) if story.losses), {})
+    median_s, p95_s = step_times_s(stories, 0.5, 0.95)
     gpu_seconds = sum(
         (gpus or 0 if one.gpus is None else one.gpus) * (_length_s(one) or 0) for one in stories
     )
@@ -157,7 +156,9 @@ def summarise(record: Record) -> Report:
         source=record.source,
         result=record.result,
         step=next((story.last_step for story in reversed(stories) if story.last_step is not None), None),
-        loss=losses[max(losses)] if losses else facts.get("loss"),
+        loss=next(
+            (story.losses.values[-1] for story in reversed(stories) if story.losses), facts.get("loss")
+        ),
         runtime_s=spent.wall_s or (facts.get("runtime_s") if len(stories) == 1 else None),
         first_wait_s=facts.get("first_wait_s"),
         nodes=nodes,
@@ -169,14 +170,14 @@ def summarise(record: Record) -> Report:
         seconds=spent.seconds,
         phases=spent.phases,
         redone_steps=spent.redone_steps,
-        step_time_s=step_time_s(stories) or facts.get("step_time_s"),
-        step_time_p95_s=step_time_s(stories, 0.95),
+        step_time_s=median_s or facts.get("step_time_s"),
+        step_time_p95_s=p95_s,
         **_rates(record, gpus),
         memory={key: facts.get(key) for key in memory},
         stragglers=facts.get("stragglers"),
         failed_nodes=record.failed_nodes,
         attempts=[_attempt(number, story) for number, story in enumerate(stories, 1)],
-        advice=best_change(record, spent),
+        advice=best_change(record, spent, median_s),
         _record=record,
     )
 
