@@ -1,8 +1,10 @@
 """The supervisor: the one owner of a run's restarts and requeues."""
 
+import contextlib
 import os
 import re
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,12 +15,16 @@ from slurmkit.compute.epitaph import explain_failure
 from slurmkit.compute.interruptions import Interruptions
 from slurmkit.compute.launch import Plan, Standby
 from slurmkit.compute.mirroring import mirrored
+from slurmkit.compute.pods import arrival
+from slurmkit.compute.pods.head import Head
+from slurmkit.compute.pods.relay import Relay
 from slurmkit.compute.policy import JobState, Situation
 from slurmkit.compute.requeue import Avoid, requeue
 from slurmkit.compute.run_choice import open_run
 from slurmkit.core import catalog, freezing, history, hub, owners
 from slurmkit.core.errors import SlurmError, UsageError, say
 from slurmkit.core.history import Action, Attempt, Decision, End, Outcome, Progress
+from slurmkit.core.pod import EXIT_REPLACE, Pod
 from slurmkit.core.rundir import RunDir
 from slurmkit.core.workload import Workload
 
@@ -28,6 +34,8 @@ _RELAUNCH_DELAY_S = 3
 
 def supervise(workload: Workload, run_dir: Path | None = None) -> int:
     """Run the workload until it finishes, fails or needs another allocation. Returns an exit code."""
+    if pod := Pod.take_from_environment():
+        return _in_pod(pod, arrival.settle(pod, workload), run_dir)
     interruptions = Interruptions(Allocation.current())
     if not (workload.freeze and run_dir and RunDir(run_dir).code.exists()):  # The original may be gone.
         workload.check()
@@ -38,12 +46,32 @@ def supervise(workload: Workload, run_dir: Path | None = None) -> int:
     catalog.remember(run)
     if previous and previous.job_id != me.job_id and not run.script.exists():
         origin.renew(run, workload, interruptions.allocation)
-    supervisor = _Supervisor(run, workload, interruptions)
+    came_back = me.restart_count > 0 and previous is not None and previous.job_id == me.job_id
+    return _hold(_Supervisor(run, workload, interruptions), me, came_back)
+
+
+def _in_pod(pod: Pod, workload: Workload, run_dir: Path | None) -> int:
+    if run_dir is None:
+        raise UsageError("a pod needs --run-dir", "Apply what `slurmkit render kubernetes` prints.")
+    if pod.index:
+        return Relay(pod, RunDir(run_dir.resolve()), workload).run()
+    interruptions = Interruptions(None, pod)
+    workload.check()
+    run = open_run(workload, run_dir, None, pod)
+    if (me := arrival.succeed(pod, run, interruptions)) is None:
+        return EXIT_REPLACE
+    owners.claim(run, me)
+    with contextlib.closing(Head(pod, run, me)) as head:
+        arrival.record(pod, run, workload)
+        return _hold(_Supervisor(run, workload, interruptions, head), me, came_back=me.restart_count > 0)
+
+
+def _hold(supervisor: "_Supervisor", me: owners.Owner, came_back: bool) -> int:
+    run, workload, interruptions = supervisor.run_dir, supervisor.workload, supervisor.interruptions
     decision = None
     try:
-        came_back = me.restart_count > 0 and previous is not None and previous.job_id == me.job_id
-        with mirrored(run, workload, interruptions):
-            decision = supervisor.run(came_back)
+        with mirrored(run, workload, interruptions) as restore:
+            decision = supervisor.run(came_back, restore)
     finally:
         if decision is None or decision.action != Action.REQUEUE:
             owners.release(run, me)
@@ -64,7 +92,10 @@ def _from_frozen_code(run: RunDir, workload: Workload) -> Workload:
 
 
 class _Supervisor:
-    def __init__(self, run: RunDir, workload: Workload, interruptions: Interruptions) -> None:
+    def __init__(
+        self, run: RunDir, workload: Workload, interruptions: Interruptions, head: Head | None = None
+    ) -> None:
+        self.head = head
         self.run_dir, self.workload, self.interruptions = run, workload, interruptions
         self.allocation = interruptions.allocation
         self.history = history.read_history(run)
@@ -73,12 +104,13 @@ class _Supervisor:
         self.mentions_loop = "slurmkit" in source and bool(re.search(r"\bLoop\b|Callback\b", source))
         self.env = {**os.environ, **hub.job_environment(os.environ, in_slurm=self.allocation is not None)}
 
-    def run(self, came_back: bool) -> Decision:
+    def run(self, came_back: bool, restore: Callable[[], None]) -> Decision:
         say(f"run directory: {self.run_dir.path}")
         self.interruptions.look()
         if verdict := self._take_over(came_back):
             return verdict
         while True:
+            restore()
             self._attempt()
             decision = self._decide()
             if self.standby and decision.action != Action.RESTART:
@@ -111,6 +143,8 @@ class _Supervisor:
             return decision if decision.action in (Action.FAIL, Action.STOP) else None
         if came_back and last.decision and last.decision.rerun_expected:
             return self._record(replace(last.decision, rerun_expected=False))
+        if came_back and self.head and last.decision and last.decision.action in (Action.FAIL, Action.STOP):
+            return last.decision  # The pod that decided so was killed before it could end the job.
         if not came_back or (last.decision and last.decision.action not in (Action.REQUEUE, Action.RESTART)):
             history.record_reopening(folder)
             self.history[-1] = replace(self.history[-1], reopened=True)
@@ -128,6 +162,7 @@ class _Supervisor:
             env=self.env,
             for_ranks={"failures": failures, "runtime_s": sum(one.progress.runtime_s for one in earlier)},
             resumes=lambda progress: policy.resumes([*earlier, Attempt(None, progress)], self._situation()),
+            head=self.head,
         )
         try:
             refusal = refuse_bad_nodes(plan.folder, self.interruptions) if self.workload.check_nodes else None
@@ -153,8 +188,10 @@ class _Supervisor:
 
     def _situation(self) -> Situation:
         job = self.interruptions.job
+        state = JobState.PREEMPTED if self.head and self.interruptions.ending else JobState.RUNNING
         return Situation(
-            state=self.allocation.state_of(job) if self.allocation else JobState.RUNNING,
+            state=self.allocation.state_of(job) if self.allocation else state,
+            in_pods=self.head is not None,
             in_slurm=self.allocation is not None,
             can_requeue=job.requeueable if job else os.environ.get("ENVIRONMENT") == "BATCH",
             seconds_left=self.interruptions.clock.end - time.time(),
@@ -170,7 +207,7 @@ class _Supervisor:
         situation = self._situation()
         decision = policy.decide(self.history, situation)
         final = decision.action in (Action.FAIL, Action.STOP)
-        slurm_requeues = situation.state in (JobState.REQUEUED, JobState.PREEMPTED)
+        slurm_requeues = situation.in_slurm and situation.state in (JobState.REQUEUED, JobState.PREEMPTED)
         return self._record(replace(decision, rerun_expected=final and slurm_requeues))
 
     def _record(self, decision: Decision) -> Decision:
@@ -179,7 +216,9 @@ class _Supervisor:
         return decision
 
     def _requeue(self, decision: Decision) -> Decision:
-        assert self.allocation
+        if not self.allocation:
+            say("leaving the run to this pod's replacement")
+            return decision
         say(f"requeueing job {self.allocation.job_id}{_because(decision)}")
         lost = self._last.nodes if self._last.end == End.NODE_LOST else []
         ours = {node for one in self.history if one.decision for node in one.decision.exclude}
@@ -194,15 +233,17 @@ class _Supervisor:
         again = f"`slurmkit resume {self.run_dir.path.name}`"
         if not self.allocation:
             again = f"the same command and --run-dir {self.run_dir.path}"
+        if self.head:
+            again = f"a new job: delete {self.head.pod.job}, and apply its manifests again"
         if decision.action == Action.FAIL:
             say(f"failed: {self._last.detail}{_because(decision)}")
             explain_failure(self.run_dir)
-            return self._last.exit_code or 1
+            return 1 if self.head else self._last.exit_code or 1  # Kubernetes would retry after some codes.
         if decision.action in (Action.PAUSE, Action.STOP):
             state = "paused" if decision.action == Action.PAUSE else "stopped"
             say(f"{state}{_because(decision)}. Continue with {again}")
             return EXIT_PAUSED
-        return 0
+        return EXIT_REPLACE if self.head and decision.action == Action.REQUEUE else 0
 
 
 def _because(decision: Decision) -> str:

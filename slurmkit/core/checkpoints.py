@@ -55,6 +55,12 @@ def _seal(manifest: Manifest) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(body, sort_keys=True).encode())
 
 
+def if_sealed(manifest: Manifest | None, where: object) -> Manifest | None:
+    if manifest and isinstance(manifest.get("format"), int) and manifest["format"] > FORMAT:
+        raise CheckpointError(f"{where} was written by a newer slurmkit", "Upgrade slurmkit.")
+    return manifest if manifest and manifest.get("seal") == _seal(manifest) else None
+
+
 def share_of(sizes: Mapping[str, int], rank: int, world_size: int) -> list[str]:
     """The files that one rank checks, when all split the work."""
     return sorted(sizes, key=lambda name: (-sizes[name], name))[rank::world_size]
@@ -72,10 +78,7 @@ class Checkpoint:
 
     def manifest(self) -> Manifest | None:
         """None if it is missing or damaged."""
-        manifest = read_json(self.path / MANIFEST)
-        if manifest and isinstance(manifest.get("format"), int) and manifest["format"] > FORMAT:
-            raise CheckpointError(f"{self.path} was written by a newer slurmkit", "Upgrade slurmkit.")
-        return manifest if manifest and manifest.get("seal") == _seal(manifest) else None
+        return if_sealed(read_json(self.path / MANIFEST), self.path)
 
     def sizes_on_disk(self) -> dict[str, int]:
         files = (path for path in self.path.rglob("*") if path.is_file())
@@ -118,6 +121,9 @@ class Store:
     def last_committed_step(self) -> int | None:
         return (read_json(self._last_commit) or {}).get("step")
 
+    def last_committed_seal(self) -> str | None:
+        return (read_json(self._last_commit) or {}).get("seal")
+
     def begin(self, step: int) -> Checkpoint:
         checkpoint = self.at(step)
         self.discard_unfinished()
@@ -130,10 +136,33 @@ class Store:
         for folder in {(checkpoint.path / name).parent for name in files} | {self.path}:
             fsync(folder)
         manifest = {"format": FORMAT, "step": checkpoint.step, "time": time.time(), **facts, "files": files}
-        write_json(checkpoint.path / MANIFEST, {**manifest, "seal": _seal(manifest)}, durable=True)
+        manifest["seal"] = _seal(manifest)
+        write_json(checkpoint.path / MANIFEST, manifest, durable=True)
         (checkpoint.path / UNFINISHED).unlink(missing_ok=True)
+        self._note_commit(manifest)
+
+    def _note_commit(self, manifest: Manifest) -> None:
         with contextlib.suppress(OSError):  # The checkpoint stands without it.
-            write_json(self._last_commit, {"step": checkpoint.step})
+            write_json(self._last_commit, {"step": manifest["step"], "seal": manifest["seal"]})
+
+    def install(self, draft: Path, manifest: Manifest) -> None:
+        """Take in a folder of verified files from elsewhere, in place of whatever is left of that step."""
+        for folder in {(draft / name).parent for name in manifest["files"]}:
+            fsync(folder)
+        write_json(draft / MANIFEST, manifest, durable=True)
+        if (remains := self.at(manifest["step"])).path.exists():
+            reused = (
+                name in manifest["files"] and (draft / name).samefile(remains.path / name)
+                for name in remains.sizes_on_disk()
+            )
+            if all(reused) and not remains.path.is_symlink():
+                shutil.rmtree(remains.path)
+            else:
+                self.set_aside(remains)
+        draft.rename(remains.path)
+        fsync(self.path)
+        if (self.last_committed_step() or 0) < remains.step:
+            self._note_commit(manifest)
 
     def prune(self, keep: int | None, keep_every: int | None) -> None:
         by_step = {checkpoint.step: checkpoint for checkpoint in self.committed()}

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from slurmkit.core import values
 from slurmkit.core.errors import UsageError, near_miss
+from slurmkit.core.mirror.url import read_url
 from slurmkit.core.units import parse_duration, parse_memory_mib, parse_time_limit
 from slurmkit.core.workload import Workload, parse_signal
 
@@ -73,7 +74,7 @@ class Job:
     standby: bool | None = _key(values.switch)
     freeze: bool | None = _key(values.switch)
     run_dir: StrPath | None = _key(values.path)
-    mirror: str | None = _key(values.text)
+    mirror: str | None = _key(read_url)
     trackers: str | Sequence[str] | None = _key(values.choices("tensorboard", "wandb"))
 
     env: Mapping[str, Any] | None = _key(values.variables)

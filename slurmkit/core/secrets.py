@@ -1,7 +1,8 @@
 """Keeps tokens and keys out of everything that slurmkit writes."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 HIDDEN = "<hidden>"
 # The end of a name decides, so that --hf-token is a secret and --max-tokens or --eos-token is not.
@@ -11,11 +12,22 @@ _SECRET_NAME = re.compile(
     re.IGNORECASE,
 )
 # In a variable, unlike an option such as --eos-token, such a name nearly always means a credential.
-_SECRET_VARIABLE = re.compile(r"_(TOKEN|KEY|PASS|PAT)$|WEBHOOK")
+_SECRET_VARIABLE = re.compile(r"_(TOKEN|KEY|KEY_ID|PASS|PAT)$|WEBHOOK")
 _SECRET_VALUE = re.compile(
     r"\b(hf_[A-Za-z0-9]{30,}|gh[pousr]_[A-Za-z0-9]{30,}|sk-[\w-]{30,}|AKIA[0-9A-Z]{16})"
     r"|(?<=://)[^/\s:@]+:[^/\s@]+(?=@)"
 )
+_SHELL_WORD = r"""(?P<value>"[^"]*"|'[^']*'|[^\s;&|"']+)"""
+_SHELL_SECRETS = (
+    re.compile(rf"(?<![\w-])(?P<name>[\w-]+)={_SHELL_WORD}"),
+    re.compile(rf"(?<![\w-])(?P<name>--[\w-]+)[ \t]+(?!-){_SHELL_WORD}"),
+    re.compile(rf"(?i)(?:\bBearer|Authorization: *(?:Basic|token)|[\w-]+-(?:token|key):)[ \t]+{_SHELL_WORD}"),
+    re.compile(rf"\b(?:wandb login(?: --\S+)*|login\b[^;&|\n]* -p)[ \t]+(?!-){_SHELL_WORD}"),
+    re.compile(r"""(?:\s-u|--user)[ \t]+["']?[^\s:]+:(?P<value>[^\s"']+)"""),
+    re.compile(r"""(?i)[?&](?:x-amz-)?(?:sig|signature|token|key)=(?P<value>[^\s&"']+)"""),
+    re.compile(r"https?://(?P<value>[^/\s:@]{16,})@"),
+)
+_REFERENCE = re.compile(r"""["']?(\$[\w{(]|`)""")
 
 
 def is_secret_name(name: str) -> bool:
@@ -29,6 +41,36 @@ def is_secret(name: str, value: str) -> bool:
 
 def redact_text(text: str) -> str:
     return _SECRET_VALUE.sub(HIDDEN, text)
+
+
+def redact_shell(text: str) -> str:
+    """A shell command or an address. A reference such as `$HF_TOKEN` gives nothing away, so it stays."""
+
+    def hide(found: re.Match[str]) -> str:
+        name, value = found.groupdict().get("name"), found["value"]
+        if _REFERENCE.match(value):
+            return found[0]
+        shown = HIDDEN if name is None or is_secret_name(name) or _SECRET_VARIABLE.search(name) else None
+        start, end = (index - found.start() for index in found.span("value"))
+        return found[0][:start] + (shown or redact_shell(value)) + found[0][end:]
+
+    for pattern in _SHELL_SECRETS:
+        text = pattern.sub(hide, text)
+    return _SECRET_VALUE.sub(
+        lambda found: found[0] if _REFERENCE.match(found[0].partition(":")[2]) else HIDDEN, text
+    )
+
+
+def redact_options(record: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's record, without the secrets in its setup commands and its image's address."""
+    safe = dict(record)
+    if safe.get("setup"):
+        safe["setup"] = [redact_shell(command) for command in safe["setup"]]
+    if safe.get("container"):
+        safe["container"] = redact_shell(safe["container"])
+    if safe.get("job"):
+        safe["job"] = redact_options(safe["job"])
+    return safe
 
 
 def redact_command(words: Sequence[str]) -> tuple[str, ...]:

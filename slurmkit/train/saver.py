@@ -96,6 +96,7 @@ class Saver:
         files |= _merged(
             peers.together(lambda: {name: fingerprint(checkpoint.path / name, sync=True) for name in mine})
         )
+        facts = {**facts, "keep": self.keep, "keep_every": self.keep_every}  # A mirror prunes by these.
         peers.from_first(lambda: self.store.commit(checkpoint, files, world_size=peers.world_size, **facts))
         return sum(file["size"] for file in files.values())
 
