@@ -7,7 +7,6 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from slurmkit.analysis.usage import Usage
-from slurmkit.compute import node
 from slurmkit.compute.channel import Message
 from slurmkit.compute.interruptions import Interruptions
 from slurmkit.compute.launch import Launch, Plan, Standby
@@ -42,7 +41,7 @@ class Attempt:
         self.events = EventLog(plan.folder.events)
         self.began = self.heard_at = time.monotonic()
         self.listened_s = 0.0
-        self.tally = Tally(self.allocation.nodes if self.allocation else [node.name()])
+        self.tally = Tally(plan.nodes(self.allocation))
         self.watchdog = Watchdog(plan.workload.hang_timeout_s, 0)
         self.dumps: dict[str, StackDump] = {}
         self.saving_nodes: set[str] = set()
@@ -51,7 +50,9 @@ class Attempt:
         self.standby: Standby | None = None  # For the next attempt; the caller has to use or end it.
 
     def run(self, standby: Standby | None = None) -> tuple[Outcome, Progress]:
-        self.events.write("start", job_id=slurm.own_job_id(), nodes=self.tally.nodes)
+        pod = self.interruptions.pod
+        where = {"kubernetes": pod.job} if pod else {}
+        self.events.write("start", job_id=slurm.own_job_id(), nodes=self.tally.nodes, **where)
         inbox = self.interruptions.inbox
         self.launch = (standby and standby.call(inbox)) or Launch(self.plan, self.allocation, inbox)
         self.fleet = self.launch.fleet
@@ -65,6 +66,8 @@ class Attempt:
         if usage := self.usage.news(time.monotonic(), final=True):
             self.events.write("usage", **usage)
         outcome = self.tally.outcome()
+        if pod and outcome.end == End.NOT_LAUNCHED and self.interruptions.warning:
+            outcome = replace(outcome, detail="interrupted before all the pods had started")
         if self._overran_smoke_test():
             detail = (
                 f"the script ignores --max-steps {SMOKE_STEPS}: it reached step {self.tally.progress.step}"
@@ -92,8 +95,13 @@ class Attempt:
         if kind == "own-signal":
             self.interruptions.on_own_signal(message["number"])
             return
-        if message["at"] < self.began or message["node"] not in self.tally.nodes:
+        if message["at"] < self.began or not self.tally.includes(message["node"]):
             return  # From the attempt before.
+        if kind == "lost":  # The stream to a pod has broken.
+            if message["node"] not in self.tally.waited_for():
+                return
+            self.tally.lost.add(message["node"])
+            message = {**message, "kind": "agent-ended", "t": time.time()}
         # While nothing at all gets through, as when the log's storage stalls, no node's silence counts.
         self.listened_s += min(max(0, message["at"] - self.heard_at), _LONGEST_GAP_S)
         self.heard_at = message["at"]
@@ -153,7 +161,7 @@ class Attempt:
             self._heed_warning(interruptions.warning)
         if tally.paused or tally.completed:
             self._order_once("halt", grace_s=_EXIT_AFTER_PAUSE_S)
-        elif tally.failed and not (tally.cut_off and not tally.lost and interruptions.ending):
+        elif tally.failed and not (tally.cut_off and not tally.lost and interruptions.kill_follows):
             self._order_once("halt", grace_s=0 if tally.rank_was_killed else _LAST_WORDS_S)
 
     def _start_standby(self) -> None:
@@ -163,19 +171,23 @@ class Attempt:
     def _heed_warning(self, warning: str) -> None:
         tally, interruptions = self.tally, self.interruptions
         resumes = self.plan.resumes(tally.progress)
+        no_way_on = interruptions.kill_follows or warning == "stop"
         if not tally.launched:
-            if interruptions.ending or warning == "stop":
+            if no_way_on:
                 self._order_once("halt", grace_s=0)
             return
         if self._order_once("pause"):
             self.events.write("warning", cause=warning)
-            say(f"{_WARNINGS[warning]}: {'saving, then pausing' if resumes else 'no Loop is there to save'}")
+            why = "a pod is ending" if interruptions.pod and warning == "preempted" else _WARNINGS[warning]
+            say(f"{why}: {'saving, then pausing' if resumes else 'no Loop is there to save'}")
         can_save = tally.progress.used_loop or self.plan.workload.forward_signal
-        if (interruptions.ending or warning == "stop") and not can_save and self._order_once("terminate"):
+        if no_way_on and not can_save and self._order_once("terminate"):
             tally.cut_off = not tally.failed
             interruptions.clock.terminate(time.time())
         saving = bool(self.saving_nodes) or tally.forwarded
-        overdue = (resumes or interruptions.ending) and time.time() > interruptions.clock.deadline(saving)
+        overdue = (resumes or interruptions.kill_follows) and time.time() > interruptions.clock.deadline(
+            saving
+        )
         if (overdue or interruptions.impatient) and self._order_once("halt", grace_s=0):
             tally.cut_off = True
 

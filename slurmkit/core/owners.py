@@ -12,6 +12,7 @@ import psutil
 from slurmkit.core import slurm
 from slurmkit.core.errors import SlurmkitError, SlurmUnavailable
 from slurmkit.core.files import from_fields, numbered, read_json, write_json
+from slurmkit.core.pod import Beacon, read_beacon
 from slurmkit.core.rundir import RunDir
 
 SILENT_FOR_DEAD_S = 120
@@ -25,6 +26,7 @@ class Owner:
     pid: int | None = None
     time: float = field(default_factory=time.time)
     released: bool = False  # The supervisor has left, and its job will not come back.
+    kubernetes: str | None = None  # The name of the Kubernetes job whose pod 0 this is.
 
 
 def this_process() -> Owner:
@@ -41,8 +43,23 @@ def all_owners(run: RunDir) -> list[Owner]:
     return [owner for _, owner in _claims(run)]
 
 
+def last_owner(run: RunDir) -> Owner | None:
+    records = (read_json(path) for _, path in reversed(numbered(run.owners, suffix=".json")))
+    return next((from_fields(Owner, record) for record in records if record), None)
+
+
+def beacon_of(run: RunDir, owner: Owner) -> Beacon:
+    """A pod's last sign of life, which at first is its claim."""
+    with contextlib.suppress(OSError):
+        if (beacon := read_beacon(run)) and beacon.claimed_at == owner.time:
+            return beacon
+    return Beacon(owner.time, owner.time)
+
+
 def process_lives(run: RunDir, owner: Owner) -> bool:
     """Whether the owner's supervisor runs. On another host, its progress file stands in for a pulse."""
+    if owner.kubernetes:  # A pod and its replacement have the same host name and pids.
+        return beacon_of(run, owner).fresh
     if owner.host != socket.gethostname() or owner.pid is None:
         pulses = [owner.time]
         with contextlib.suppress(OSError, IndexError):
@@ -86,6 +103,7 @@ def claim(run: RunDir, newcomer: Owner) -> Owner | None:
         previous = owners[-1] if owners else None
         if previous and _blocks(run, previous, newcomer):
             holder = f"job {previous.job_id}" if previous.job_id else f"pid {previous.pid} on {previous.host}"
+            holder = f"the Kubernetes job {previous.kubernetes}" if previous.kubernetes else holder
             raise SlurmkitError(
                 f"{run.path} is in use by {holder}", "Stop that first, or choose another --run-dir."
             )

@@ -90,6 +90,7 @@ def _status(run: RunDir, owner: owners.Owner | None, view: SlurmView) -> Status:
         slurm_answered=view.queue is not None,
         job=job,
         accounted_state=view.accounted.get(job_id or ""),
+        missing_pods=owners.beacon_of(run, owner).waiting_for if owner and owner.kubernetes else (),
     )
     state, note = state_of(evidence)
     waits = job is not None and job.state == "PENDING" and state == "pending"
