@@ -19,10 +19,12 @@ from slurmkit.compute.channel import Message, encode_report
 from slurmkit.compute.launchers import Layout
 from slurmkit.compute.meter import Meter
 from slurmkit.compute.output import OutputPump, write_all
+from slurmkit.compute.preparation import Preparation, Unfit
 from slurmkit.compute.ranks import Ranks
 from slurmkit.core.errors import say
 from slurmkit.core.files import from_fields, write_json
 from slurmkit.core.rundir import AttemptDir
+from slurmkit.core.units import format_duration
 from slurmkit.core.workload import Workload
 
 HEARTBEAT_S = 1.0
@@ -38,6 +40,7 @@ class Agent:
         self.ranks: Ranks | None = None
         self.pump: OutputPump | None = None
         self.cache: CompileCache | None = None
+        self.preparation: Preparation | None = None
         self.halt_at = math.inf
         self.forwarded = False
         self.completed = False
@@ -54,6 +57,13 @@ class Agent:
             signal.signal(number, lambda number, _: self.orders.put({"kind": "signal", "number": number}))
         threading.Thread(target=self._read_orders, daemon=True).start()
         threading.Thread(target=self._beat, daemon=True).start()
+        self._say_hello()
+        try:
+            self._serve()
+        finally:
+            self._leave()
+
+    def _say_hello(self, **more: Any) -> None:
         self.gpus = node.gpu_names()
         port, self._port_token = node.reserve_port() if self.is_head else (None, None)
         self.report(
@@ -63,11 +73,8 @@ class Agent:
             gpu_ids=os.environ.get("CUDA_VISIBLE_DEVICES"),
             gpu_name=self.gpus[0] if self.gpus else None,
             port=port,
+            **more,
         )
-        try:
-            self._serve()
-        finally:
-            self._leave()
 
     def _read_orders(self) -> None:
         unread = b""
@@ -101,6 +108,8 @@ class Agent:
         kind = order["kind"]
         if kind == "start":
             self._start(order)
+        elif kind == "prepare":
+            threading.Thread(target=self._prepare, args=(order,), daemon=True).start()
         elif kind == "halt":
             self.halt_at = min(self.halt_at, time.monotonic() + order["grace_s"])
         elif kind == "signal":
@@ -118,6 +127,25 @@ class Agent:
         elif kind == "share-cache" and self.cache and self.is_head:
             threading.Thread(target=self.cache.publish, daemon=True).start()
 
+    def _prepare(self, order: Message) -> None:
+        """Ends in a second hello. The ranks start when every node has sent that, and so wait for none."""
+        workload, began = from_fields(Workload, order["workload"]), time.monotonic()
+        if workload.setup:
+            self.report("setting-up")
+        try:
+            pump = OutputPump(AttemptDir(Path(order["attempt"])).log(self.name), self.stderr_lock)
+            self.preparation = Preparation(workload, pump)
+            versions = self.preparation.run(order["versions"])
+        except Exception as error:  # Whatever it is, the supervisor must not be left waiting.
+            if isinstance(error, Unfit):
+                self.report("unfit", message=str(error), code=error.code)
+            else:
+                self.report("unfit", message=f"the node could not be prepared: {error}")
+            return
+        if workload.setup and self.is_head:
+            say(f"setup took {format_duration(time.monotonic() - began)} on {self.name}")
+        self._say_hello(prepared=True, versions=versions)
+
     def _start(self, order: Message) -> None:
         self.attempt = AttemptDir(Path(order["attempt"]))
         layout = from_fields(Layout, order["layout"])
@@ -125,7 +153,8 @@ class Agent:
         threads = max(1, node.cpu_count() // layout.slots[self.name])
         defaults = {"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": str(threads)}
         try:
-            self.cache = CompileCache(cache_key(order["versions"], self.gpus[0] if self.gpus else ""))
+            gpu = self.gpus[0] if self.gpus else ""
+            self.cache = CompileCache(cache_key(order["versions"], gpu, workload.container))
             defaults |= self.cache.variables()
         except OSError as error:
             say(
@@ -169,7 +198,12 @@ class Agent:
         self.report("stacks", name=name)
 
     def _leave(self) -> None:
-        stuck = processes.kill_descendants()
+        try:
+            stuck = processes.kill_descendants()
+        except ModuleNotFoundError:  # An image without psutil, which has been reported.
+            stuck = []
+        if self.preparation:
+            self.preparation.close()
         step = 0
         if self.ranks and self.pump:
             step = self.ranks.last_step()

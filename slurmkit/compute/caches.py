@@ -35,12 +35,12 @@ def archive_folder() -> Path:
     return Path(root, "slurmkit", "compiled")
 
 
-def cache_key(versions: Mapping[str, str], gpu: str) -> str:
+def cache_key(versions: Mapping[str, str], gpu: str, image: str | None = None) -> str:
     """CPU ops are built with -march=native, so the processor's features are part of the key."""
     with Path("/proc/cpuinfo").open() as lines:
         features = next((line for line in lines if line.startswith(("flags", "Features"))), "")
     builders = [versions.get(name) for name in ("python", "torch", "deepspeed", "triton")]
-    parts = [str(archive_folder()), sys.prefix, platform.machine(), features, gpu, builders]
+    parts = [str(archive_folder()), image or sys.prefix, platform.machine(), features, gpu, builders]
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
@@ -59,9 +59,8 @@ class CompileCache:
 
     def _lease(self, key: str) -> Path:
         """A folder that no other job on this node is using. Build files name it, so it is mostly the same."""
-        root = Path(
-            "/tmp" if os.access("/tmp", os.W_OK) else tempfile.gettempdir(), f"slurmkit-{os.getuid()}"
-        )
+        user = os.getuid() or os.environ.get("SLURM_JOB_UID", 0)  # Under Pyxis everyone may seem to be root.
+        root = Path("/tmp" if os.access("/tmp", os.W_OK) else tempfile.gettempdir(), f"slurmkit-{user}")
         root.mkdir(mode=0o700, exist_ok=True)
         if root.lstat().st_uid != os.getuid():
             raise PermissionError(f"{root} belongs to another user")

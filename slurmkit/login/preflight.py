@@ -24,7 +24,8 @@ _PASSES = re.compile("not available now|Required node not available|nodes are bu
 
 
 def check_script(workload: Workload, job: Job) -> None:
-    own_environment = job.modules or {"PATH", "PYTHONPATH"} & dict(job.env or {}).keys()
+    search_paths = {"PATH", "PYTHONPATH"} & dict(job.env or {}).keys()
+    own_environment = job.modules or search_paths or workload.container or workload.setup
     first = workload.command[0] if workload.command else ""
     if not (own_environment and workload.launcher == "exec" and first and not first.endswith(".py")):
         workload.check()
@@ -38,7 +39,13 @@ def check_script(workload: Workload, job: Job) -> None:
                 f"there is no module {top!r} here or in {sys.prefix}", "Install it, or check -m."
             )
     elif first.endswith(".py") or workload.launcher != "exec":
-        _check_syntax(Path(first))
+        try:
+            _check_syntax(Path(first))
+        except UsageError as error:
+            if not workload.container:
+                raise
+            if Path(first).exists():  # The image may have a newer Python, or the script itself.
+                say(f"warning: going by this machine's Python, {error.message}")
 
 
 def _check_syntax(path: Path) -> None:

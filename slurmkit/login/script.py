@@ -10,7 +10,7 @@ from pathlib import Path
 from slurmkit.core import settings
 from slurmkit.core.job import Job, workload_of
 from slurmkit.core.rundir import RunDir
-from slurmkit.core.secrets import HIDDEN, is_secret, redact_command
+from slurmkit.core.secrets import HIDDEN, is_secret, redact_command, redact_shell
 from slurmkit.core.workload import Workload
 from slurmkit.login.options import Option, as_directive
 
@@ -120,7 +120,9 @@ class Writer:
         variables = settings.job_variables(task.job)
         if task.index is not None and not in_array:  # One task of an array, sent again on its own.
             variables["SLURM_ARRAY_TASK_ID"] = str(task.index)
-        words = [quote(word) for word in ("--run-dir", str(task.run.path), *run_options(task.workload))]
+        secret = {command for command in task.workload.setup if redact_shell(command) != command}
+        options = ("--run-dir", str(task.run.path), *run_options(task.workload))
+        words = [self._word(word, word in secret) for word in options]
         words += self.words(task.workload.command)
         return [*self.exports(variables), f'exec {self.entry.slurmkit} run {" ".join(words)} "$@"']
 
