@@ -1,7 +1,9 @@
 """A run's state, from its own records and from Slurm, which knows what a dead or queued job cannot write."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from slurmkit.analysis.stacks import name_nodes
 from slurmkit.core.history import Action, Attempt, End
 from slurmkit.core.owners import Owner
 from slurmkit.core.slurm import QueuedJob
@@ -17,6 +19,7 @@ class Evidence:
     slurm_answered: bool = True
     job: QueuedJob | None = None
     accounted_state: str | None = None  # From sacct, for a job that the controller has forgotten.
+    missing_pods: Sequence[str] = ()
 
 
 def state_of(evidence: Evidence) -> tuple[str, str]:
@@ -31,6 +34,11 @@ def state_of(evidence: Evidence) -> tuple[str, str]:
         return _STATE_BY_ACTION[decision.action], "; ".join(filter(None, [outcome.detail, decision.reason]))
     if owner is None:
         return "pending", "it has not been started"
+    if owner.kubernetes and not owner.released:
+        if not evidence.supervisor_lives:
+            return "paused", f"pod 0 has gone, and comes back if the Kubernetes job {owner.kubernetes} exists"
+        if evidence.missing_pods:
+            return "pending", f"waiting for {name_nodes(evidence.missing_pods)}"
     if owner.job_id is None:
         if evidence.supervisor_lives and not owner.released:
             return "running", ""

@@ -21,12 +21,17 @@ _TASK_DIED = re.compile(rb"(?m)^srun: error: ([\w.-]+): task \d+: ")
 
 class Fleet:
     def __init__(
-        self, steps: list[Step], env: Mapping[str, str], inbox: SimpleQueue[Message], entrance: Entrance
+        self,
+        steps: list[Step],
+        env: Mapping[str, str],
+        inbox: SimpleQueue[Message],
+        entrance: Entrance,
+        head: str | None = None,  # The first node, if it is not in this fleet.
     ) -> None:
         self.inbox = inbox
         self._processes = []
         self._readers = []
-        agent = ["-m", "slurmkit.compute.agent", steps[0].nodes[0]]
+        agent = ["-m", "slurmkit.compute.agent", head or steps[0].nodes[0]]
         for step in steps:
             # In its own session, so that Ctrl-C reaches the supervisor alone.
             process = subprocess.Popen(

@@ -10,6 +10,7 @@ from slurmkit.compute.allocation import Allocation
 from slurmkit.compute.channel import Message
 from slurmkit.compute.clock import Clock, short_notice
 from slurmkit.core.errors import say
+from slurmkit.core.pod import Pod
 from slurmkit.core.slurm import QueuedJob
 from slurmkit.core.units import format_duration
 
@@ -17,8 +18,8 @@ _SIGNALS = (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 class Interruptions:
-    def __init__(self, allocation: Allocation | None) -> None:
-        self.allocation = allocation
+    def __init__(self, allocation: Allocation | None, pod: Pod | None = None) -> None:
+        self.allocation, self.pod = allocation, pod
         self.inbox: SimpleQueue[Message] = SimpleQueue()
         self.clock = Clock()
         self.job: QueuedJob | None = None  # As last seen.
@@ -65,14 +66,17 @@ class Interruptions:
         self.ending = True
         if self.allocation and number == signal.SIGTERM:
             self.clock.terminate(time.time())
-        self.warn("stop" if number == signal.SIGINT and self.allocation else "terminated")
+        if self.pod:
+            self.warn("preempted")
+        else:
+            self.warn("stop" if number == signal.SIGINT and self.allocation else "terminated")
 
     def on_agent_signal(self, number: int) -> None:
         """Preemption tells only the steps, and moves the job's end forward."""
         if number == signal.SIGUSR1:
             self._on_usr1()
         elif self.warning in (None, "signal"):
-            self.warning = "preempted" if self.allocation else "terminated"
+            self.warning = "preempted" if self.allocation or self.pod else "terminated"
             self._look_soon()
 
     def _on_usr1(self) -> None:
@@ -91,6 +95,11 @@ class Interruptions:
         else:
             self.instant = instant
             self.warn("signal")
+
+    @property
+    def kill_follows(self) -> bool:
+        """Some of the ranks are about to be killed, whether or not they can save."""
+        return self.ending or (self.pod is not None and self.warning == "preempted")
 
     @property
     def cause(self) -> str | None:
@@ -119,9 +128,17 @@ class Interruptions:
             for problem in short_notice(needed_s, allocation.warning_lead_s(), grace_s):
                 say(f"warning: {problem}")
 
+        if self.pod and needed_s > max(self.pod.grace_s, self._checked_up_to_s):
+            self._checked_up_to_s = 2 * needed_s
+            say(
+                f"warning: a step and a save take {format_duration(needed_s)}, but an eviction leaves "
+                f"only {self.pod.grace_s} s. Raise warn_before, and render the job again"
+            )
         if self.allocation and needed_s > self._checked_up_to_s:
             self._checked_up_to_s = 2 * needed_s
             threading.Thread(target=check, args=(self.allocation,), daemon=True).start()
 
     def clear(self) -> None:
         self.warning, self.instant = None, False
+        if self.pod:  # The end that was near was another pod's.
+            self.clock = Clock()

@@ -7,6 +7,7 @@ import sys
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 from slurmkit.analysis.stacks import name_nodes, name_ranks
@@ -16,6 +17,7 @@ from slurmkit.compute.channel import Message
 from slurmkit.compute.container import Entrance
 from slurmkit.compute.fleet import Fleet
 from slurmkit.compute.launchers import Layout, hostfile_text
+from slurmkit.compute.pods.head import Head, PodFleet
 from slurmkit.core.errors import SlurmError, say
 from slurmkit.core.events import EventLog
 from slurmkit.core.history import Progress
@@ -31,16 +33,21 @@ class Plan:
     env: Mapping[str, str]
     for_ranks: Mapping[str, Any]
     resumes: Callable[[Progress], bool]
+    head: Head | None = None  # On Kubernetes.
+
+    def nodes(self, allocation: Allocation | None) -> list[str]:
+        return self.head.pod.names if self.head else allocation.nodes if allocation else [node.name()]
 
 
 class Launch:
     def __init__(self, plan: Plan, allocation: Allocation | None, inbox: queue.SimpleQueue[Message]) -> None:
         self.plan, self.allocation = plan, allocation
-        self.nodes = allocation.nodes if allocation else [node.name()]
+        self.nodes = plan.nodes(allocation)
         self.hellos: dict[str, Message] = {}
         self.layout: Layout | None = None  # Known once the ranks are started.
-        steps = allocation.steps() if allocation else [Step(self.nodes, [])]
-        self.fleet = Fleet(steps, step_environment(plan.env), inbox, Entrance(plan.workload, plan.run))
+        steps = allocation.steps() if allocation else [Step(self.nodes[:1], [])]
+        start = partial(Fleet, steps, step_environment(plan.env), inbox, Entrance(plan.workload, plan.run))
+        self.fleet = PodFleet(plan.head, inbox, start) if plan.head else start()
         self._context = {"versions": provenance.versions(), "git": provenance.git_state()}
 
     def greet(self, hello: Message, hold: bool = False) -> None:
@@ -52,6 +59,8 @@ class Launch:
         address = "127.0.0.1"
         if self.allocation and len(slots) > 1:
             address = self.allocation.address_of_head() or head["host"]
+        elif self.plan.head and len(slots) > 1:
+            address = self.plan.head.pod.ip
         layout = Layout(slots, address, head["port"])
         self.fleet.order(
             "start",
@@ -71,6 +80,8 @@ class Launch:
         nodes = {
             name: {"ranks": slots[name], **{key: self.hellos[name][key] for key in about}} for name in slots
         }
+        for name, machine in dict(plan.head.machines if plan.head else {}).items():
+            nodes[name]["machine"] = machine
         network = provenance.network_settings(plan.env)
         EventLog(plan.folder.events).write(
             "launch", launcher=plan.workload.launcher, nodes=nodes, network=network, **self._context

@@ -8,11 +8,12 @@ import subprocess
 
 from slurmkit.core.errors import SlurmkitError
 
+NAME_VARIABLE = "SLURMKIT_POD_NAME"
 _PORTS = range(20000, 29000)  # Below the ephemeral range, and clear of torch's default.
 
 
 def name() -> str:
-    return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+    return os.environ.get(NAME_VARIABLE) or os.environ.get("SLURMD_NODENAME") or socket.gethostname()
 
 
 def gpu_names() -> list[str]:

@@ -33,6 +33,7 @@ class Situation:
     state: str = JobState.RUNNING
     in_slurm: bool = False
     can_requeue: bool = False
+    in_pods: bool = False  # Then `state` is that of pod 0.
     seconds_left: float = float("inf")
     node_count: int = 1
     max_restarts: int | None = None
@@ -70,6 +71,8 @@ def decide(history: Sequence[Attempt], situation: Situation) -> Decision:
         return Decision(Action.FAIL, _not_resumable(last))
     if reason := _hopeless(past, situation):
         return Decision(Action.FAIL, reason)
+    if situation.in_pods:  # Kubernetes replaces the pods that have gone, and a restart waits for them.
+        return Decision(Action.RESTART if situation.state == JobState.RUNNING else Action.REQUEUE)
     suspects = _suspects(past, situation.node_count)
     ending = last.warning is not None or situation.state != JobState.RUNNING
     must_move = ending or _has_bad_nodes(last)
@@ -129,7 +132,10 @@ def _hopeless(past: Sequence[_Past], situation: Situation) -> str:
         return (
             f"{failures} attempts failed with no checkpoint in between" if allowed else "--max-restarts is 0"
         )
-    if (faults := count(lambda one: one.outcome.end in _CLUSTER_FAULTS)) >= MAX_CLUSTER_FAULTS:
+    faults = count(lambda one: one.outcome.end in _CLUSTER_FAULTS)
+    if situation.in_pods:  # A queue may turn waiting pods out any number of times.
+        faults -= count(lambda one: (one.outcome.end, one.outcome.warning) == (End.NOT_LAUNCHED, "preempted"))
+    if faults >= MAX_CLUSTER_FAULTS:
         return f"the cluster failed it {faults} times with no checkpoint in between"
     fruitless = count(lambda one: not one.progressed and one.outcome.warning in ("signal", "time-limit"))
     recent = past[-MAX_INSTANT_WARNINGS:]

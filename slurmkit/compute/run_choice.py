@@ -10,24 +10,29 @@ from slurmkit.compute.allocation import Allocation
 from slurmkit.core import catalog
 from slurmkit.core.errors import UsageError, say
 from slurmkit.core.history import Action, read_history
+from slurmkit.core.pod import Pod
 from slurmkit.core.rundir import RunDir
 from slurmkit.core.secrets import redact_command
 from slurmkit.core.workload import Workload
 
 
-def open_run(workload: Workload, chosen: Path | None, allocation: Allocation | None) -> RunDir:
-    name = os.environ.get("SLURM_JOB_NAME")
+def open_run(
+    workload: Workload, chosen: Path | None, allocation: Allocation | None, pod: Pod | None = None
+) -> RunDir:
+    name = pod.job if pod else os.environ.get("SLURM_JOB_NAME")
     if not name or name in ("wrap", "bash", "interactive", "sbatch"):  # Slurm's own defaults say nothing.
         name = workload.default_name
     run = RunDir(chosen.resolve()) if chosen else _default_run(name, workload, allocation)
     if not run.exists():
         run.create(name, workload, **origin.describe(allocation))
-    if not _same_command(run, workload):
+    if not _same_command(run, workload) and not (pod and pod.resume):
         before = " ".join(run.job()["command"])
         if chosen:
             raise UsageError(
                 f"{run.path} belongs to another command: {before}",
-                "Choose another --run-dir, or change that run's arguments with `slurmkit resume`.",
+                "Give the job another name, or render it with --resume to go on with that run."
+                if pod
+                else "Choose another --run-dir, or change that run's arguments with `slurmkit resume`.",
             )
         say(f"warning: going on with this job's run, although its command before the requeue was: {before}")
     return run

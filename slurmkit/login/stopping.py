@@ -8,7 +8,7 @@ from slurmkit.core import catalog, requests, slurm
 from slurmkit.core.errors import SlurmError, SlurmkitError, say
 from slurmkit.core.files import read_json
 from slurmkit.core.rundir import RunDir
-from slurmkit.login.status import Status, statuses
+from slurmkit.login.status import Status, last_owner, statuses
 from slurmkit.login.waiting import watch
 
 _HEED_S = 15  # After which `--now` no longer waits for the supervisor.
@@ -23,10 +23,12 @@ def stop(runs: Sequence[RunDir], now: bool = False) -> list[Status]:
         overdue = now and time.monotonic() - began > _HEED_S
         to_cancel = set()
         for run, status in zip(runs, found, strict=True):
-            if status.state == "running" and status.run_dir not in asked:
+            in_pods = _kubernetes_job(run) is not None  # Pod 0 listens while it waits for the others, too.
+            listens = status.state == "running" or (in_pods and status.state == "pending")
+            if listens and status.run_dir not in asked:
                 _request(run, requests.STOP_NOW if now else requests.STOP, status)
                 asked.add(status.run_dir)
-            elif not status.ended and (status.state == "pending" or overdue):
+            elif not status.ended and not in_pods and (status.state == "pending" or overdue):
                 if status.job_id is None:
                     raise SlurmkitError(
                         f"{run.path} has no supervisor that answers", "See `slurmkit status`."
@@ -39,7 +41,17 @@ def stop(runs: Sequence[RunDir], now: bool = False) -> list[Status]:
         if status.job_id and status.state == "stopped" and status.job_id not in cancelled:
             with contextlib.suppress(SlurmError):  # A preemption may have requeued it during the save.
                 slurm.call("scancel", "--state=PENDING", status.job_id)
+    for run, status in zip(runs, found, strict=True):
+        if status.state == "paused" and (name := _kubernetes_job(run)):
+            raise SlurmkitError(
+                f"{run.path.name} has no pod to ask, and Kubernetes may start one",
+                f"Keep it from coming back: kubectl delete job {name} (or pytorchjob {name}).",
+            )
     return found
+
+
+def _kubernetes_job(run: RunDir) -> str | None:
+    return owner.kubernetes if (owner := last_owner(run)) else None
 
 
 def warn_of_namesakes(names: Sequence[str], chosen: Sequence[RunDir]) -> None:
