@@ -4,7 +4,7 @@ import contextlib
 import os
 import socket
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
 
 import psutil
@@ -43,9 +43,10 @@ def all_owners(run: RunDir) -> list[Owner]:
     return [owner for _, owner in _claims(run)]
 
 
-def last_owner(run: RunDir) -> Owner | None:
+def newest_first(run: RunDir) -> Iterator[Owner]:
+    """Each claim is read only when it is reached."""
     records = (read_json(path) for _, path in reversed(numbered(run.owners, suffix=".json")))
-    return next((from_fields(Owner, record) for record in records if record), None)
+    return (from_fields(Owner, record) for record in records if record)
 
 
 def beacon_of(run: RunDir, owner: Owner) -> Beacon:

@@ -25,7 +25,7 @@ from slurmkit.core.events import read_events
 from slurmkit.core.logfile import STDIN, LogFile
 from slurmkit.core.owners import all_owners
 from slurmkit.core.rundir import AttemptDir, RunDir
-from slurmkit.login.status import statuses
+from slurmkit.login.status import last_owner, statuses
 
 _JOB_LOG_TAIL_BYTES = 1 << 20
 _RESULT_BY_STATE = {
@@ -95,7 +95,7 @@ def diagnose(run: RunDir | Foreign, attempt: int | None = None) -> Diagnosis:
     folder = folders[attempt or max(folders)] if folders else None
     if folder and folder.number != max(folders):
         return diagnose_attempt(folder, account=_account_of(folder))
-    owner = next(reversed(all_owners(run)), None)
+    owner = last_owner(run)
     accounts = accounting.accounts(owner.job_id) if owner and owner.job_id else []
     paths = [run.log] if run.log.is_file() else accounting.find_logs(accounts[-1]) if accounts else []
     status = statuses([run])[0]

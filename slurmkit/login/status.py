@@ -68,7 +68,7 @@ class SlurmView:
 
 
 def last_owner(run: RunDir) -> owners.Owner | None:
-    return next(reversed(owners.all_owners(run)), None)
+    return next(owners.newest_first(run), None)
 
 
 def statuses(runs: Sequence[RunDir], view: SlurmView | None = None) -> list[Status]:
