@@ -9,6 +9,7 @@ from pathlib import Path
 
 import cloudpickle
 
+from slurmkit.compute import inside
 from slurmkit.core import calls
 from slurmkit.core.files import fsync
 from slurmkit.core.link import link_dir
@@ -24,7 +25,10 @@ def main() -> None:
     del sys.argv[1:]
     try:
         with calls.call_file(run).open("rb") as file:
-            sys.path[:] = dict.fromkeys([*pickle.load(file), *sys.path])
+            submitted = pickle.load(file)
+            if inside.LENT_VARIABLE in os.environ:  # The host's libraries must not hide the image's.
+                submitted = filter(inside.is_of_the_project, submitted)
+            sys.path[:] = dict.fromkeys([*submitted, *sys.path])
             function, args, kwargs = pickle.load(file)
         value = function(*args, **kwargs)
         if rank == 0:

@@ -11,6 +11,7 @@ from slurmkit.core import slurm
 from slurmkit.core.errors import SlurmError
 from slurmkit.core.files import write_json
 from slurmkit.core.rundir import RunDir
+from slurmkit.core.secrets import redact_options
 from slurmkit.core.workload import Workload
 
 _KEY_BY_FIELD = {"Partition": "partition", "Account": "account", "QOS": "qos", "Features": "constraint"}
@@ -38,7 +39,7 @@ def renew(run: RunDir, workload: Workload, allocation: Allocation | None) -> Non
     """For the owner of a run that was started again by hand, perhaps with other resources."""
     options = {name: value for name, value in vars(workload).items() if name != "command"}
     with contextlib.suppress(OSError):
-        write_json(run.job_file, run.job() | options | describe(allocation), durable=True)
+        write_json(run.job_file, run.job() | redact_options(options) | describe(allocation), durable=True)
 
 
 def request_in(record: str) -> dict[str, Any]:

@@ -25,6 +25,8 @@ class Tally:
         self.nodes = list(nodes)
         self.progress = Progress()
         self.launched = False
+        self.setting_up = False  # The `setup` commands have begun.
+        self.unfit: Outcome | None = None  # They failed, or the image lacks something.
         self.paused = False  # The ranks have committed and are leaving.
         self.forwarded = False  # A script with its own checkpoint code has been handed the warning.
         self.cut_off = False  # Ranks are going without a save, and through no fault of their own.
@@ -53,10 +55,15 @@ class Tally:
             self.progress = replace(self.progress, used_loop=True, **known)
         elif kind in ("raised", "exited"):
             self._add_failure(message)
+        elif kind == "unfit" and not self.unfit:
+            # Unclear, so that a run which has trained before tries again.
+            detail = f"on {node}, {message['message']}"
+            self.unfit = Outcome(End.CRASHED, detail, message.get("code", 1), Fault.UNCLEAR, nodes=[node])
         elif kind == "completed":
             self._completed.add(node)
         elif kind == "agent-ended" and node not in self._gone:
             self._note(Failure(node, None, message["t"], -9, message="slurmkit's agent died"))
+        self.setting_up |= kind == "setting-up"
         self.paused |= kind == "paused"
         self.forwarded |= kind == "forwarded"
         self._got_term |= kind == "signal" and message["number"] == signal.SIGTERM
@@ -106,12 +113,16 @@ class Tally:
 
     @property
     def failed(self) -> bool:
-        return bool(self._failures or self.lost or self.hang)
+        return bool(self._failures or self.lost or self.hang or self.unfit)
 
     def outcome(self) -> Outcome:
         if self.lost and not self.completed:
             names = ", ".join(sorted(self.lost))
             return Outcome(End.NODE_LOST, f"{names} stopped answering", nodes=sorted(self.lost))
+        if self.unfit:
+            return self.unfit
+        if not self.launched and self.setting_up:
+            return Outcome(End.NOT_LAUNCHED, "interrupted during setup, before any rank started")
         if not self.launched:
             return Outcome(End.NOT_LAUNCHED, "the agents did not start on every node; the log above says why")
         if self._doubt and not self._failures and not self.paused:

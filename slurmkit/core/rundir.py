@@ -7,7 +7,7 @@ from typing import Any
 
 from slurmkit.core.errors import SlurmkitError, UsageError
 from slurmkit.core.files import numbered, read_json, write_json
-from slurmkit.core.secrets import redact_command
+from slurmkit.core.secrets import redact_command, redact_options
 from slurmkit.core.workload import Workload
 
 FORMAT = 1
@@ -104,7 +104,7 @@ class RunDir:
             "name": name,
             "created": round(time.time(), 3),
             "cwd": str(Path.cwd()),
-            **asdict(workload),
+            **redact_options(asdict(workload)),
             "command": redact_command(workload.command),
             **more,
         }

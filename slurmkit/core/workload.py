@@ -1,5 +1,6 @@
 """What `slurmkit run` runs, and how."""
 
+import re
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,19 +45,25 @@ class Workload:
         """Refuse what cannot start, before anything is created for it."""
         if self.standby and self.launcher == "exec":
             raise UsageError("--standby cannot hold back an arbitrary command", "Use another --launcher.")
+        if self.standby and self.setup:
+            raise UsageError("--standby would run --setup again beside the training", "Leave one out.")
         first = self.command[0] if self.command else "-m"
         if first == "-m":
             if len(self.command) < 2:
                 raise UsageError("there is nothing to run", "Give a SCRIPT, or -m MODULE.")
         elif self.launcher == "exec" and not first.endswith(".py"):
-            if shutil.which(first) is None:
+            if shutil.which(first) is None and not (self.container or self.setup):
                 raise UsageError(f"the command {first!r} is not on PATH, or is not executable")
-        elif not Path(first).exists():
+        elif not Path(first).exists() and not (self.container and Path(first).is_absolute()):
             neighbours = [str(path) for path in Path(first).parent.glob("*.py")]
             hint = (
                 near_miss(first, neighbours) or "Give a Python script, or use --launcher exec for a program."
             )
             raise UsageError(f"the script {first!r} does not exist in {Path.cwd()}", hint)
+
+    def mentions_loop(self) -> bool:
+        source = self.source()
+        return "slurmkit" in source and bool(re.search(r"\bLoop\b|Callback\b", source))
 
     def source(self) -> str:
         """The start of the first Python file in the command, or "" where there is none to read."""

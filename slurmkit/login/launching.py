@@ -18,7 +18,7 @@ from slurmkit.core.errors import SlurmkitError, say
 from slurmkit.core.files import write_json
 from slurmkit.core.job import Job, given
 from slurmkit.core.rundir import RunDir
-from slurmkit.core.secrets import redact_command, redact_text
+from slurmkit.core.secrets import redact_command, redact_options, redact_text
 from slurmkit.core.settings import job_variables
 from slurmkit.login import (
     dependencies,
@@ -185,7 +185,7 @@ def _record(task: Task, draft: Draft, script: Script, log: str) -> None:
     record = run.job() | asdict(workload) | asdict(draft.entry) | {"job": keys, "array_index": task.index}
     record["command"] = redact_command(workload.command)
     record |= {"log": log, "log_start": run.log.stat().st_size if run.log.exists() else 0}
-    write_json(run.job_file, record, durable=not draft.is_array)
+    write_json(run.job_file, redact_options(record), durable=not draft.is_array)
     # Of an array's script, a run keeps what concerns it alone.
     own = render([task], [one for one in draft.options if one[0] != "array"], draft.entry)
     run.script.write_text((own if draft.is_array else script).text, errors="surrogateescape")

@@ -14,7 +14,7 @@ from slurmkit.core.rundir import RunDir
 from slurmkit.core.secrets import is_secret, redact_command, redact_text
 from slurmkit.core.settings import Settings
 from slurmkit.core.workload import SMOKE_STEPS, Workload
-from slurmkit.login import dependencies, local, options, preflight, preflight_deepspeed
+from slurmkit.login import dependencies, local, options, preflight, preflight_deepspeed, preflight_extras
 from slurmkit.login.options import Option
 from slurmkit.login.script import Entry, Script, Task, render
 from slurmkit.login.status import statuses
@@ -130,9 +130,12 @@ def _check_tasks(tasks: Sequence[Task], settings: Settings, refreeze: bool) -> N
             )
     if not settings.job.local:
         preflight.check_log_folders(tasks[0], settings.source("sbatch"))
-    seen = set()
+    seen, extras = set(), set()
     for task in tasks:
         preflight.check_unoccupied(task)
+        if (rest := replace(task.workload, command=())) not in extras:
+            preflight_extras.check(task, speak=not extras)
+            extras.add(rest)
         workload = task.workload if refreeze else _as_it_will_run(task, speak=task is tasks[0])
         files = (*workload.command[:2], *(word for word in workload.command if word.endswith(".json")))
         if files in seen:  # A sweep mostly has one script.
