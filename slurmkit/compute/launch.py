@@ -55,6 +55,12 @@ class Launch:
         if len(self.hellos) < len(self.nodes):
             return
         workload, head = self.plan.workload, self.hellos[self.nodes[0]]
+        if (workload.container or workload.setup) and not head.get("prepared"):
+            self.hellos.clear()  # Each node says hello again when it is ready.
+            about = {"workload": asdict(workload), "versions": self._context["versions"]}
+            self.fleet.order("prepare", attempt=str(self.plan.folder.path), **about)
+            return
+        self._context["versions"] = head.get("versions") or self._context["versions"]  # The image's.
         slots = {name: workload.procs_per_node or self.hellos[name]["gpus"] or 1 for name in self.nodes}
         address = "127.0.0.1"
         if self.allocation and len(slots) > 1:
