@@ -13,6 +13,7 @@ from slurmkit.cli._shared import json_option, print_json
 @click.option("--check", is_flag=True, help="Only prove what the cache has. Uses no network.")
 @click.option("--rehash", is_flag=True, help="Read every file again, even if it looks untouched.")
 @click.option("--dry-run", is_flag=True, help="Only plan. Fetches nothing but configs.")
+@click.option("--run-dir", hidden=True, help="For a pod's init container: fetch as this run's prefetch key.")
 @json_option
 def prefetch(
     repos: tuple[str, ...],
@@ -24,6 +25,7 @@ def prefetch(
     check: bool,
     rehash: bool,
     dry_run: bool,
+    run_dir: str | None,
     as_json: bool,
 ) -> None:
     """Download models and datasets, and prove that they load offline.
@@ -45,6 +47,11 @@ def prefetch(
     from slurmkit.login.prefetch.plan import Options
     from slurmkit.login.prefetch.selection import is_weights
 
+    if run_dir:
+        from slurmkit.login.kubernetes.prefetching import prefetch_once
+
+        prefetch_once(repos, Path(run_dir))
+        return
     if check and dry_run:
         raise UsageError(
             "--check and --dry-run were both given", "--check proves; --dry-run plans. Pick one."

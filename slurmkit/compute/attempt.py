@@ -185,9 +185,8 @@ class Attempt:
             tally.cut_off = not tally.failed
             interruptions.clock.terminate(time.time())
         saving = bool(self.saving_nodes) or tally.forwarded
-        overdue = (resumes or interruptions.kill_follows) and time.time() > interruptions.clock.deadline(
-            saving
-        )
+        late = time.time() > interruptions.clock.deadline(saving)
+        overdue = late and (resumes or interruptions.kill_follows)
         if (overdue or interruptions.impatient) and self._order_once("halt", grace_s=0):
             tally.cut_off = True
 

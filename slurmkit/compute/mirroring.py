@@ -120,7 +120,9 @@ class _Mirror:
                 f"the checkpoints in {self.run.path} are gone or damaged, and fetching one was cut short",
                 "Start the run again: what has arrived is kept.",
             )
-            self._give_up(Action.STOP if self._told_to_leave else Action.FAIL, error)
+            evicted = self.interruptions.pod and self.interruptions.cause == "preempted"
+            leaving = Action.REQUEUE if evicted else Action.STOP
+            self._give_up(leaving if self._told_to_leave else Action.FAIL, error)
 
     def _give_up(self, action: Action, error: CheckpointError) -> NoReturn:
         """As an attempt of its own, so that `status` has the reason."""

@@ -22,7 +22,7 @@ from slurmkit.compute.policy import JobState, Situation
 from slurmkit.compute.requeue import Avoid, requeue
 from slurmkit.compute.run_choice import open_run
 from slurmkit.core import catalog, freezing, history, hub, owners
-from slurmkit.core.errors import SlurmError, UsageError, say
+from slurmkit.core.errors import CheckpointError, SlurmError, UsageError, say
 from slurmkit.core.history import Action, Attempt, Decision, End, Outcome, Progress
 from slurmkit.core.pod import EXIT_REPLACE, Pod
 from slurmkit.core.rundir import RunDir
@@ -63,7 +63,13 @@ def _in_pod(pod: Pod, workload: Workload, run_dir: Path | None) -> int:
     owners.claim(run, me)
     with contextlib.closing(Head(pod, run, me)) as head:
         arrival.record(pod, run, workload)
-        return _hold(_Supervisor(run, workload, interruptions, head), me, came_back=me.restart_count > 0)
+        try:
+            return _hold(_Supervisor(run, workload, interruptions, head), me, came_back=me.restart_count > 0)
+        except CheckpointError as error:
+            if interruptions.cause != "preempted":
+                raise
+            say(error.message)  # The eviction cut a fetch from the mirror short.
+            return EXIT_REPLACE
 
 
 def _hold(supervisor: "_Supervisor", me: owners.Owner, came_back: bool) -> int:

@@ -12,7 +12,7 @@ from slurmkit.core.errors import say
 from slurmkit.core.files import write_json
 from slurmkit.core.pod import Pod
 from slurmkit.core.rundir import RunDir
-from slurmkit.core.secrets import redact_command
+from slurmkit.core.secrets import redact_command, redact_options
 from slurmkit.core.workload import Workload
 
 _FORWARDED = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1}
@@ -69,4 +69,4 @@ def record(pod: Pod, run: RunDir, workload: Workload) -> None:
         for attempt in run.attempts()[-1:]:
             history.record_reopening(attempt)
     now = {**vars(workload), "command": command, "job": {"nodes": pod.count}}
-    write_json(run.job_file, before | now, durable=True)
+    write_json(run.job_file, before | redact_options(now), durable=True)
