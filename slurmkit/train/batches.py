@@ -11,8 +11,9 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, default_colla
 
 from slurmkit.core.errors import CheckpointError, UsageError
 from slurmkit.train.generators import seed_cpu_generators
+from slurmkit.train.loaders import LoaderBatches, as_loader
 from slurmkit.train.peers import rank_and_world_size
-from slurmkit.train.place import Place, tell
+from slurmkit.train.place import tell
 from slurmkit.train.streams import StreamBatches
 
 
@@ -24,7 +25,7 @@ class Batches:
 
     Args:
         dataset: Anything with `__len__` and `__getitem__`; a stream of samples, which keeps its own order;
-            or your own DataLoader, which keeps all its settings and takes only `device`.
+            or your own DataLoader or DeepSpeed's, which keeps all its settings and takes only `device`.
         batch_size: Samples in each batch on each rank.
         seed: Decides the order, and the random numbers that the dataset draws in workers.
         shuffle: Whether each epoch has a new order.
@@ -38,6 +39,7 @@ class Batches:
     """
 
     _uncounted_samples = 0  # On all ranks together, since the Loop last looked.
+    _given = 0, 0  # The latest epoch that `loop.epochs` has read from, and how many of its batches.
 
     def __init__(
         self,
@@ -54,11 +56,11 @@ class Batches:
         multiprocessing_context: Any = None,
     ) -> None:
         self._device = None if device is None else torch.device(device)
-        self._source: _Indexed | StreamBatches | _Epochs
-        if isinstance(dataset, DataLoader):
+        self._source: _Indexed | StreamBatches | LoaderBatches
+        if (loader := as_loader(dataset)) is not None:
             shaping = {"batch_size": batch_size, "collate_fn": collate_fn, "num_workers": num_workers}
             _refuse("a DataLoader", "Give it to the DataLoader.", **shaping, seed=seed, drop_last=drop_last)
-            self._source = _Epochs(dataset)
+            self._source = LoaderBatches(loader)
             return
         if not isinstance(batch_size, int) or batch_size < 1:
             raise UsageError(f"Batches' batch_size is {batch_size!r}", "Give a whole number from 1 up.")
@@ -89,14 +91,37 @@ class Batches:
         return self
 
     def __next__(self) -> Any:
-        batch = next(self._source)
-        if not isinstance(self._source, _Epochs):  # How a user's own loader batches and shards is unknown.
+        return self._hand_out(next(self._source))
+
+    @property
+    def _index(self) -> int:
+        """The next batch's, within its epoch."""
+        return self._given[1] if self._given[0] == self.epoch else 0
+
+    def _next_in_epoch(self) -> tuple[int, Any] | None:
+        source, index = self._source, self._index
+        self._given = self.epoch, index + 1
+        try:
+            batch = source.next_in_epoch() if isinstance(source, LoaderBatches) else next(source)
+        except StopIteration:
+            self._end_epoch()
+            return None
+        return index, self._hand_out(batch)
+
+    def _end_epoch(self) -> None:
+        self._source.end_epoch()
+
+    def _hand_out(self, batch: Any) -> Any:
+        if not isinstance(
+            self._source, LoaderBatches
+        ):  # How the user's loader batches and shards is unknown.
             self._uncounted_samples += self._source.global_batch_size
         return batch if self._device is None else _move(batch, self._device)
 
     def state_dict(self) -> dict[str, Any]:
         source = self._source
-        return {"of": source.of, "global_batch_size": source.global_batch_size, **source.state_dict()}
+        own = {"of": source.of, "global_batch_size": source.global_batch_size, "given": self._given}
+        return own | source.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state["of"] != self._source.of:
@@ -105,7 +130,10 @@ class Batches:
                 "Resume with the same data, or start a new run.",
             )
         self._source.load_state_dict(state)
-        if (before := state["global_batch_size"]) != (now := self._source.global_batch_size):
+        before, now = state["global_batch_size"], self._source.global_batch_size
+        epoch, given = state.get("given", (0, 0))
+        self._given = epoch, given * before // now
+        if before != now:
             tell(
                 f"warning: one batch over all ranks had {before} samples and now has {now}. None is repeated "
                 "or skipped, but the global batch size changes unless gradient accumulation makes up for it"
@@ -115,52 +143,6 @@ class Batches:
 def _refuse(source: str, hint: str, **options: Any) -> None:
     if given := [name for name, value in options.items() if value]:
         raise UsageError(f"Batches of {source} takes no {given[0]}=", hint)
-
-
-class _Epochs:
-    """The user's own loader, again and again."""
-
-    of = "DataLoader"
-
-    def __init__(self, loader: DataLoader[Any]) -> None:
-        self.loader, self.place = loader, Place()
-        self.global_batch_size = (loader.batch_size or 1) * rank_and_world_size()[1]
-        self._epoch, self._length = -1, -1
-        self._batches: Iterator[Any] = iter(())
-
-    @property
-    def epoch(self) -> int:
-        return max(0, self._epoch + (self.place.taken == self._length))
-
-    def _set_epoch(self, epoch: int) -> None:
-        self._epoch, loader = epoch, self.loader
-        inner = getattr(loader.batch_sampler, "sampler", None)
-        for part in (loader.dataset, loader.sampler, loader.batch_sampler, inner):
-            if set_epoch := getattr(part, "set_epoch", None):
-                set_epoch(epoch)
-
-    def __next__(self) -> Any:
-        if (batch := next(self._batches, self)) is not self:
-            return batch
-        self._set_epoch(self._epoch + 1)
-        self.place.begin(self.loader)
-        self._batches = self.place.follow(iter(self.loader))
-        self._length = -1 if isinstance(self.loader.dataset, IterableDataset) else len(self.loader)
-        if (batch := next(self._batches, self)) is self:
-            raise UsageError(
-                f"the DataLoader gave no batch in epoch {self._epoch}", "Check that the data loaded."
-            )
-        return batch
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"epoch": self._epoch, "place": self.place.state_dict() if self._epoch >= 0 else None}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if place := state["place"]:
-            self._set_epoch(state["epoch"])
-            self._batches = self.place.follow(self.place.reopen(self.loader, place, self.loader.__iter__))
-            if not isinstance(self.loader.dataset, IterableDataset):
-                self._length = self.place.taken + self.place.batches_left(self.loader, place)
 
 
 class _Indexed:
@@ -193,6 +175,9 @@ class _Indexed:
             return next(self._loaded)
         finally:  # The loader has moved on even if a sample raised, and a script may catch that.
             self._position = self._order.align(self._position) + self.global_batch_size
+
+    def end_epoch(self) -> None:
+        self._position, self._loaded = (self.epoch + 1) * self._order.size, None
 
     def state_dict(self) -> dict[str, Any]:
         return {"position": self._position, **self._identity()}

@@ -10,6 +10,7 @@ from typing import Any, Self
 from slurmkit.core.errors import CheckpointError, UsageError
 from slurmkit.core.files import read_json, write_json
 from slurmkit.core.units import parse_duration
+from slurmkit.train.epochs import Epoch, Epochs
 from slurmkit.train.generators import restore_generators
 from slurmkit.train.rank_state import RankState
 from slurmkit.train.saver import Found
@@ -136,6 +137,15 @@ class Loop:
             self._in_turn = True
             yield session.step + 1
             self._end_turn()
+        self.save()
+
+    def epochs(self, count: int) -> Iterator[Epoch]:
+        """The epochs still to do, from 0, each with its remaining batches as `(index, batch)`.
+
+        Collective. It needs `data=Batches(...)`. A step lasts until the optimizer has stepped.
+        """
+        self._in_turn = yield from Epochs(self._data, self.steps(), self._model, self._optimizer).walk(count)
+        self._end_turn()
         self.save()
 
     def save(self) -> None:

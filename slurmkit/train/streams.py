@@ -64,8 +64,11 @@ class StreamBatches:
                     "Check that the data loaded, and that it can be read more than once.",
                 )
             if len(more) < missing:
-                self.epoch, self.read, self._samples = self.epoch + 1, 0, None
+                self.end_epoch()
         return self.collate(samples[self.mine])
+
+    def end_epoch(self) -> None:
+        self.epoch, self.read, self._samples = self.epoch + 1, 0, None
 
     def state_dict(self) -> dict[str, Any]:
         # Only `datasets` is known to drop a loaded state when the next epoch begins.
