@@ -41,7 +41,7 @@ class Attempt:
         self.events = EventLog(plan.folder.events)
         self.began = self.heard_at = time.monotonic()
         self.listened_s = 0.0
-        self.tally = Tally(plan.nodes(self.allocation))
+        self.tally = Tally(plan.nodes(self.allocation), has_image=bool(plan.workload.container))
         self.watchdog = Watchdog(plan.workload.hang_timeout_s, 0)
         self.dumps: dict[str, StackDump] = {}
         self.saving_nodes: set[str] = set()
@@ -173,7 +173,7 @@ class Attempt:
         resumes = self.plan.resumes(tally.progress)
         no_way_on = interruptions.kill_follows or warning == "stop"
         if not tally.launched:
-            if no_way_on:
+            if no_way_on or tally.setting_up:
                 self._order_once("halt", grace_s=0)
             return
         if self._order_once("pause"):

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,6 +10,7 @@ from pathlib import Path
 from slurmkit.compute import attempt, frozen_imports, origin, policy
 from slurmkit.compute.allocation import Allocation
 from slurmkit.compute.check.quick import refuse_bad_nodes
+from slurmkit.compute.container import check_container
 from slurmkit.compute.epitaph import explain_failure
 from slurmkit.compute.interruptions import Interruptions
 from slurmkit.compute.launch import Plan, Standby
@@ -21,6 +21,7 @@ from slurmkit.compute.pods.relay import Relay
 from slurmkit.compute.policy import JobState, Situation
 from slurmkit.compute.requeue import Avoid, requeue
 from slurmkit.compute.run_choice import open_run
+from slurmkit.compute.trackers import tracked
 from slurmkit.core import catalog, freezing, history, hub, owners
 from slurmkit.core.errors import CheckpointError, SlurmError, UsageError, say
 from slurmkit.core.history import Action, Attempt, Decision, End, Outcome, Progress
@@ -39,6 +40,7 @@ def supervise(workload: Workload, run_dir: Path | None = None) -> int:
     interruptions = Interruptions(Allocation.current())
     if not (workload.freeze and run_dir and RunDir(run_dir).code.exists()):  # The original may be gone.
         workload.check()
+    check_container(workload, run_dir, in_slurm=interruptions.allocation is not None)
     run = open_run(workload, run_dir, interruptions.allocation)
     workload = _from_frozen_code(run, workload) if workload.freeze else workload
     me = owners.this_process()
@@ -106,8 +108,7 @@ class _Supervisor:
         self.allocation = interruptions.allocation
         self.history = history.read_history(run)
         self.standby: Standby | None = None
-        source = workload.source()
-        self.mentions_loop = "slurmkit" in source and bool(re.search(r"\bLoop\b|Callback\b", source))
+        self.mentions_loop = workload.mentions_loop()
         self.env = {**os.environ, **hub.job_environment(os.environ, in_slurm=self.allocation is not None)}
 
     def run(self, came_back: bool, restore: Callable[[], None]) -> Decision:
@@ -183,7 +184,8 @@ class _Supervisor:
 
     def _launch(self, plan: Plan) -> tuple[Outcome, Progress]:
         standby, self.standby = self.standby, None
-        ended = (this := attempt.Attempt(plan, self.interruptions)).run(standby)
+        with tracked(self.workload.trackers, plan.folder, self.interruptions):
+            ended = (this := attempt.Attempt(plan, self.interruptions)).run(standby)
         self.standby = this.standby
         return ended
 

@@ -18,10 +18,12 @@ _HANDED_OVER = [signal.Signals[f"SIG{name}"] for name in FORWARDABLE_SIGNALS]
 _PAUSE_CODES = {75, *(128 + number for number in _HANDED_OVER), *(-number for number in _HANDED_OVER)}
 _CRASH_CODES = set(range(-signal.NSIG, 0)) - _PAUSE_CODES
 _LAUNCH_PATIENCE_S = 120  # A node's first Python start on cold shared storage is slow.
+_IMAGE_PATIENCE_S = 1800  # And one node may take far longer than another to unpack an image.
 
 
 class Tally:
-    def __init__(self, nodes: Iterable[str]) -> None:
+    def __init__(self, nodes: Iterable[str], has_image: bool = False) -> None:
+        self._patience_s = _IMAGE_PATIENCE_S if has_image else _LAUNCH_PATIENCE_S
         self.nodes = list(nodes)
         self.progress = Progress()
         self.launched = False
@@ -95,7 +97,7 @@ class Tally:
         latest = max(self._heard_at.values())
         for node in self.nodes:
             heard = self._heard_at.get(
-                node, self._first_heard_at + (0 if self.launched else _LAUNCH_PATIENCE_S)
+                node, self._first_heard_at + (0 if self.launched else self._patience_s)
             )
             if node not in self._gone and latest - heard > silence_s:
                 self.lost.add(node)
