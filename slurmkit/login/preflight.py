@@ -17,6 +17,7 @@ from slurmkit.core.job import Job
 from slurmkit.core.settings import Settings
 from slurmkit.core.workload import Workload
 from slurmkit.login import cluster, environ, limits, options
+from slurmkit.login.preflight_mirror import check_mirror
 from slurmkit.login.script import HEADING, Task
 
 _LARGEST_SCRIPT_BYTES = 5_000_000
@@ -26,6 +27,7 @@ _PASSES = re.compile("not available now|Required node not available|nodes are bu
 def check_script(workload: Workload, job: Job) -> None:
     search_paths = {"PATH", "PYTHONPATH"} & dict(job.env or {}).keys()
     own_environment = job.modules or search_paths or workload.container or workload.setup
+    check_mirror(job, bool(own_environment))
     first = workload.command[0] if workload.command else ""
     if not (own_environment and workload.launcher == "exec" and first and not first.endswith(".py")):
         workload.check()
