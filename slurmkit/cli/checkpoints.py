@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     "target",
     type=click.Path(path_type=Path),
     metavar="DIR",
-    help="Write the weights as safetensors into this new folder, for from_pretrained.",
+    help="Write the weights into this new folder, for from_pretrained.",
 )
 @click.option(
     "--step", type=int, metavar="N", help="Only this checkpoint.  [default: all; the newest for --export]"
@@ -27,34 +27,100 @@ if TYPE_CHECKING:
     type=click.Choice(["float32", "bfloat16", "float16"]),
     help="The export's precision.  [default: as saved]",
 )
+@click.option(
+    "--format",
+    "file_format",
+    type=click.Choice(["safetensors", "tensorizer"]),
+    help="The export's format.  [default: safetensors]",
+)
+@click.option("--push", is_flag=True, help="Bring the run's mirror up to date from this machine.")
+@click.option(
+    "--pull", is_flag=True, help="Fetch the newest checkpoint from the run's mirror, if it is not whole here."
+)
+@click.option(
+    "--from", "source", metavar="URL", help="The folder in a mirror to pull from.  [default: the run's own]"
+)
 @json_option
 def checkpoints(
-    run: str | None, verify: bool, target: Path | None, step: int | None, dtype: str | None, as_json: bool
+    run: str | None,
+    verify: bool,
+    target: Path | None,
+    step: int | None,
+    dtype: str | None,
+    file_format: str | None,
+    push: bool,
+    pull: bool,
+    source: str | None,
+    as_json: bool,
 ) -> None:
-    """List, verify or export a run's checkpoints.
+    """List, verify, export or mirror a run's checkpoints.
 
     RUN is a directory, a name or a job id; left out, the latest run. Exits with 1 if one is damaged.
     """
+    for mistake, message in [
+        (dtype and target is None, "--dtype needs --export DIR."),
+        (file_format and target is None, "--format needs --export DIR."),
+        (source is not None and not (pull and run), "--from needs --pull, and the RUN to pull into."),
+        (push + pull + (target is not None) > 1, "Choose one of --export, --push and --pull."),
+        (push and step is not None, "--push takes no --step: the mirror keeps what the run keeps."),
+    ]:
+        if mistake:
+            raise click.UsageError(message)
+    if push or pull:
+        _sync(run, push, source, step, as_json)
+    elif target is not None:
+        _export(run, target, step, dtype, file_format or "safetensors", as_json)
+    else:
+        _list(run, step, verify, as_json)
+
+
+def _list(run: str | None, step: int | None, verify: bool, as_json: bool) -> None:
     from dataclasses import asdict
 
-    from slurmkit.login.checkpoints import entries, export, find_store
+    from slurmkit.login.checkpoints import entries, find_store
 
-    if dtype and target is None:
-        raise click.UsageError("--dtype needs --export DIR.")
     store = find_store(run)
-    if target is not None:
-        entry = export(store, target, step=step, dtype=dtype)
-        if as_json:
-            print_json({**asdict(entry), "export": target.expanduser().resolve()})
-        else:
-            click.echo(f"Exported step {entry.step} to {target}")
-        return
     found = entries(store, step=step, verify=verify)
     if as_json:
         print_json([asdict(entry) for entry in found])
     else:
         click.echo(f"{store.path}\n{_table(found)}" if found else f"{store.path} has no checkpoints yet.")
     raise SystemExit(int(any(entry.problems for entry in found)))
+
+
+def _export(
+    run: str | None, target: Path, step: int | None, dtype: str | None, file_format: str, as_json: bool
+) -> None:
+    from dataclasses import asdict
+
+    from slurmkit.login.checkpoints import export, find_store
+
+    entry = export(find_store(run), target, step=step, dtype=dtype, file_format=file_format)
+    if as_json:
+        print_json({**asdict(entry), "export": target.expanduser().resolve()})
+    else:
+        click.echo(f"Exported step {entry.step} to {target}")
+
+
+def _sync(reference: str | None, push: bool, source: str | None, step: int | None, as_json: bool) -> None:
+    from dataclasses import asdict
+
+    from slurmkit.login import mirror
+
+    run = mirror.find_run(reference, may_be_gone=source is not None)
+    mirror.use_job_variables(run)
+    done = mirror.push(run) if push else mirror.pull(run, source=source, step=step)
+    if as_json:
+        print_json(asdict(done))
+    else:
+        click.echo(
+            f"{'Pushed' if push else 'Pulled'} {_steps(done.copied)}. {done.url} has {_steps(done.steps)}."
+        )
+    raise SystemExit(int(bool(done.damaged)))
+
+
+def _steps(steps: list[int]) -> str:
+    return f"step{'s' * (len(steps) > 1)} {', '.join(map(str, steps))}" if steps else "nothing"
 
 
 def _table(found: list["Entry"]) -> str:

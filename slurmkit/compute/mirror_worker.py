@@ -10,11 +10,11 @@ import threading
 import time
 from pathlib import Path
 
-from slurmkit.core.mirror.restore import restore
 from slurmkit.core.checkpoints import Store
 from slurmkit.core.errors import SlurmkitError, say
 from slurmkit.core.mirror import identity
 from slurmkit.core.mirror.push import Pusher, push_command
+from slurmkit.core.mirror.restore import restore
 from slurmkit.core.rundir import RunDir
 
 _LOOK_S = 1
@@ -50,7 +50,7 @@ class Follower:
         except (SlurmkitError, OSError) as error:
             if not self.failures:
                 say(
-                    f"warning: {getattr(error, 'message', error)}. Training goes on, and so do quiet retries. "
+                    f"warning: {getattr(error, 'message', error)}. Training goes on, with quiet retries. "
                     f"If the nodes are air-gapped, run `{push_command(self.pusher.run)}` on a login node"
                 )
             self.failures += 1

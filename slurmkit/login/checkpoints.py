@@ -71,7 +71,14 @@ def _entry(checkpoint: Checkpoint, verify: bool) -> Entry:
     return replace(entry, verified=verify and not problems, problems=tuple(problems))
 
 
-def export(store: Store, target: Path, *, step: int | None = None, dtype: str | None = None) -> Entry:
+def export(
+    store: Store,
+    target: Path,
+    *,
+    step: int | None = None,
+    dtype: str | None = None,
+    file_format: str = "safetensors",
+) -> Entry:
     """Write one checkpoint's weights into a new folder, which appears only once it is whole."""
     target = target.expanduser().resolve()
     try:
@@ -81,11 +88,15 @@ def export(store: Store, target: Path, *, step: int | None = None, dtype: str | 
             raise SlurmkitError(
                 f"an export needs torch, which {sys.executable} lacks", "Activate the run's environment."
             )
+        if file_format == "tensorizer" and find_spec("tensorizer") is None:
+            raise SlurmkitError(
+                f"that format needs tensorizer, which {sys.executable} lacks", "pip install tensorizer"
+            )
         entry = _whole(store, step)
         draft = target.with_name(f".{target.name}.{os.urandom(4).hex()}")
         draft.mkdir(parents=True)
         try:
-            _convert(entry, draft, dtype)
+            _convert(entry, draft, file_format, dtype)
             draft.replace(target)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
@@ -108,8 +119,8 @@ def _whole(store: Store, step: int | None) -> Entry:
     return entry
 
 
-def _convert(entry: Entry, draft: Path, dtype: str | None) -> None:
-    arguments = [entry.path, str(entry.kind), str(draft), *([dtype] if dtype else [])]
+def _convert(entry: Entry, draft: Path, file_format: str, dtype: str | None) -> None:
+    arguments = [entry.path, str(entry.kind), str(draft), file_format, *([dtype] if dtype else [])]
     quiet = {"PYTHONWARNINGS": "ignore", "TQDM_DISABLE": "1", "DS_ACCELERATOR": "cpu", "HF_HUB_OFFLINE": "1"}
     code = subprocess.run(
         [sys.executable, "-P", "-m", "slurmkit.train.export", *arguments],

@@ -13,6 +13,8 @@ from slurmkit.core.checkpoints import Store
 from slurmkit.core.errors import SlurmkitError, UsageError, say
 from slurmkit.core.files import from_fields
 from slurmkit.core.job import READERS, keys_of
+from slurmkit.core.mirror.pull import is_purged
+from slurmkit.core.mirror.restore import pull_command
 from slurmkit.core.rundir import RunDir
 from slurmkit.core.secrets import HIDDEN, redact_command
 from slurmkit.core.settings import Settings
@@ -38,7 +40,8 @@ def draft(
     record = run.job()
     workload = from_fields(Workload, record)
     command = options.merge_arguments(workload.command, arguments)
-    _require_resumable(run, deliberate=force or command != tuple(workload.command))
+    mirror = changes.values.get("mirror", workload.mirror)
+    _require_resumable(run, mirror, deliberate=force or command != tuple(workload.command))
     if any(HIDDEN in word for word in command):
         raise UsageError(
             f"the run's command had a secret, which was not kept: {' '.join(command)}",
@@ -60,7 +63,7 @@ def draft(
         yield submission.draft(settings, [task], entry=_entry(record), refreeze=refreeze)
 
 
-def _require_resumable(run: RunDir, deliberate: bool) -> None:
+def _require_resumable(run: RunDir, mirror: str | None, deliberate: bool) -> None:
     status = statuses([run])[0]
     if not status.ended and last_owner(run):
         raise SlurmkitError(
@@ -72,7 +75,12 @@ def _require_resumable(run: RunDir, deliberate: bool) -> None:
             f"To train on, change an argument: slurmkit resume {run.path.name} -- --max-steps N. "
             "--force runs it again as it is.",
         )
-    if status.checkpoint_step and not Store(run.path).committed():
+    if mirror and is_purged(run):
+        say(
+            f"the newest checkpoint of {run.path.name} is not whole, so the job will use the mirror. "
+            f"If the nodes cannot reach that, first run `{pull_command(run)}`"
+        )
+    elif status.checkpoint_step and not Store(run.path).committed():
         raise SlurmkitError(
             f"the checkpoints of {run.path.name} have been removed", "Submit it as a new run."
         )

@@ -1,4 +1,4 @@
-"""Turns a checkpoint of any kind into safetensors.
+"""Turns a checkpoint of any kind into safetensors, or Tensorizer's format.
 
 It is a process of its own because the login side never imports torch. It needs no GPU and no other rank.
 """
@@ -8,6 +8,7 @@ import json
 import shutil
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -82,7 +83,10 @@ _READERS: dict[str, Callable[[Path], Any]] = {
 }
 
 
-def export(source: Path, kind: str, target: Path, dtype: str | None = None) -> None:
+def export(
+    source: Path, kind: str, target: Path, dtype: str | None = None, file_format: str = "safetensors"
+) -> None:
+    writer = _Tensorizer(target) if file_format == "tensorizer" else _Safetensors(target)
     tensors = {
         model_files.plain_name(name): _cast(value.detach(), dtype)
         for name, value in _READERS[kind](source).items()
@@ -90,18 +94,18 @@ def export(source: Path, kind: str, target: Path, dtype: str | None = None) -> N
     }
     described = source / model_files.FOLDER
     if not described.exists():
-        _write_plain(tensors, target)
+        writer.plain(_unshared(tensors))
         return
     names = json.loads((described / model_files.NAMES).read_bytes())
     tensors = {name.removeprefix(names["prefix"]): value for name, value in tensors.items()}
     shutil.copytree(described, target, dirs_exist_ok=True, ignore=shutil.ignore_patterns(model_files.NAMES))
     if "adapter" in names:
         adapter = {exported: tensors[name] for name, exported in names["adapter"].items()}
-        _write_plain(
-            adapter, target, filename_pattern="adapter_model{suffix}.safetensors", max_shard_size="1TB"
-        )
+        writer.adapter(_unshared(adapter))
+    elif (model := _pretrained(tensors, target)) is not None:
+        writer.pretrained(model)
     else:
-        _write_pretrained(tensors, target)
+        writer.plain(_unshared(tensors))
 
 
 def _cast(tensor: torch.Tensor, dtype: str | None) -> torch.Tensor:
@@ -119,39 +123,72 @@ def _unshared(tensors: Tensors) -> Tensors:
     return alone
 
 
-def _write_plain(tensors: Tensors, target: Path, **options: Any) -> None:
-    save_torch_state_dict(_unshared(tensors), target, **options)
-
-
-def _write_pretrained(tensors: Tensors, target: Path) -> None:
-    """Through the model's own class, which ties weights and gives them their names on the hub."""
+def _pretrained(tensors: Tensors, target: Path) -> Any:
+    """The model in its own class, which ties weights and knows their names on the hub. Or None."""
     import transformers
 
     name = json.loads((target / "config.json").read_bytes())["architectures"][0]
     if not (model_class := getattr(transformers, name, None)):
         say(f"warning: {name} is not part of transformers, so load the export with that class itself")
-        _write_plain(tensors, target)
-        return
+        return None
     with torch.device("meta"):
         model = model_class(model_class.config_class.from_pretrained(target))
     try:
         model.load_state_dict(_unshared(tensors), assign=True)
     except RuntimeError as error:
         say(f"warning: the weights do not fit a plain {name}, and are written as they are: {error}")
-        _write_plain(tensors, target)
-        return
+        return None
     model.tie_weights()
-    generation = target / "generation_config.json"
-    saved = generation.read_bytes() if generation.exists() else None
-    model.save_pretrained(target)
-    if saved:
-        generation.write_bytes(saved)
+    return model
 
 
-def main(source: str, kind: str, target: str, dtype: str | None = None) -> int:
+@dataclass(frozen=True)
+class _Safetensors:
+    target: Path
+
+    def plain(self, tensors: Tensors) -> None:
+        save_torch_state_dict(tensors, self.target)
+
+    def adapter(self, tensors: Tensors) -> None:
+        pattern = "adapter_model{suffix}.safetensors"
+        save_torch_state_dict(tensors, self.target, filename_pattern=pattern, max_shard_size="1TB")
+
+    def pretrained(self, model: Any) -> None:
+        generation = self.target / "generation_config.json"
+        saved = generation.read_bytes() if generation.exists() else None
+        model.save_pretrained(self.target)
+        if saved:
+            generation.write_bytes(saved)
+
+
+@dataclass(frozen=True)
+class _Tensorizer:
+    target: Path
+
+    def plain(self, tensors: Tensors, name: str = "model.tensors") -> None:
+        """A checkpoint does not tell parameters from buffers, which `load_into_module` has to know."""
+        with self._serializer(name) as serializer:
+            serializer.write_state_dict(tensors)
+
+    def adapter(self, tensors: Tensors) -> None:
+        self.plain(tensors, "adapter_model.tensors")
+
+    def pretrained(self, model: Any) -> None:
+        with self._serializer("model.tensors") as serializer:
+            serializer.write_module(model, include_non_persistent_buffers=False)
+        model.config.dtype = model.dtype
+        model.config.save_pretrained(self.target)
+
+    def _serializer(self, name: str) -> "contextlib.closing[Any]":
+        from tensorizer import TensorSerializer
+
+        return contextlib.closing(TensorSerializer(self.target / name))
+
+
+def main(source: str, kind: str, target: str, file_format: str, dtype: str | None = None) -> int:
     try:
         with contextlib.redirect_stdout(sys.stderr):
-            export(Path(source), kind, Path(target), dtype)
+            export(Path(source), kind, Path(target), dtype, file_format)
     except (SlurmkitError, OSError, ImportError, SafetensorError) as error:
         say(f"error: {error}")
         return 1

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from support import slurmkit
+from support.mirrors import no_cloud  # noqa: F401
 
 from slurmkit.core.checkpoints import Store, fingerprint
 
@@ -57,6 +58,9 @@ def test_damage_is_found_and_nothing_is_changed(store):
     [
         ("--step 3", 2, "It has steps 2, 10, 30"),
         ("--dtype float16", 2, "--dtype needs --export"),
+        ("--format tensorizer", 2, "--format needs --export"),
+        ("--push --pull", 2, "Choose one of"),
+        ("--from s3://bucket/run", 2, "--from needs --pull"),
         ("--export .", 2, "not an empty folder"),
         ("--export /dev/null/out", 1, "cannot export to /dev/null/out"),
         ("--export out", 1, "holds no model"),
@@ -83,3 +87,47 @@ def test_from_pretrained_loads_an_export(framework):
     assert model.dtype == torch.bfloat16
     assert model.lm_head.weight is model.model.embed_tokens.weight
     assert tiny.same_bits(tiny.weights_of(model), {name: value.bfloat16() for name, value in trained.items()})
+
+
+@pytest.mark.full  # By default, the next test loads this format.
+def test_tensorizer_loads_an_export_into_a_hugging_face_model():
+    import torch
+    from support import tiny
+    from tensorizer import TensorDeserializer
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    trained = tiny.with_lightning("run", lambda _: None, model=tiny.llama, max_steps=2)
+    slurmkit("checkpoints", "run", "--export", "out", "--format", "tensorizer", "--dtype", "bfloat16")
+    assert {path.name for path in Path("out").iterdir()} == {
+        "config.json",
+        "generation_config.json",
+        "model.tensors",
+    }
+    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained("out"))
+    assert model.dtype == torch.bfloat16
+    with TensorDeserializer("out/model.tensors", device="cpu", verify_hash=True) as weights:
+        weights.load_into_module(model)
+    assert tiny.same_bits(tiny.weights_of(model), {name: value.bfloat16() for name, value in trained.items()})
+    assert model(torch.tensor([[1, 2, 3]])).logits.isfinite().all()
+
+
+def test_tensorizer_loads_an_export_of_any_model_as_a_state_dict(store):
+    import torch
+    from tensorizer import TensorDeserializer
+
+    def network():
+        model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.BatchNorm1d(3), torch.nn.Linear(3, 3))
+        model[2].weight = model[0].weight
+        model.scale = torch.nn.Parameter(torch.rand((), dtype=torch.bfloat16))
+        model.turned = torch.nn.Parameter(torch.rand(2, 5).T)
+        model.register_buffer("mask", torch.rand(9) > 0.5)
+        return model
+
+    (saved := network())(torch.rand(4, 3))
+    checkpoint = store.begin(40)
+    torch.save(saved.state_dict(), file := checkpoint.path / "model.pt")
+    store.commit(checkpoint, {file.name: fingerprint(file)}, kind="torch")
+    slurmkit("checkpoints", "my rün", "--export", "out", "--format", "tensorizer")
+    with TensorDeserializer("out/model.tensors", device="cpu", verify_hash=True) as weights:
+        (loaded := network()).load_state_dict(weights)
+    torch.testing.assert_close(loaded.state_dict(), saved.state_dict(), rtol=0, atol=0)

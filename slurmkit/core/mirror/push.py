@@ -15,6 +15,7 @@ from slurmkit.core.files import read_json
 from slurmkit.core.mirror import identity, retention
 from slurmkit.core.mirror.identity import Identity
 from slurmkit.core.mirror.remote import ABOUT, Copy, Remote
+from slurmkit.core.mirror.storage import MirrorUnavailable
 from slurmkit.core.rundir import RunDir
 
 
@@ -46,9 +47,12 @@ class Pusher:
         self._note_progress()
         if not self._introduced:
             self._introduce()
+        self.sent = []
         while True:
             remote = self.remote.copies()
             waiting = retention.to_upload(self._local(), remote)
+            if lost := [copy for copy in waiting if copy in self.sent]:
+                raise MirrorUnavailable(f"{self.remote.url} does not list step {lost[0].step}, which it took")
             try:
                 # Two a round, so that milestones get their turn even if saves outrun the uploads.
                 for copy in waiting[: 1 if hurry() else 2]:

@@ -1,0 +1,46 @@
+"""Mirrors under a real Slurm."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from support import slurmkit, wait_for
+from support.mirrors import folder_url, minio, no_cloud  # noqa: F401
+from support.runs import TRAIN, events, fired, results, story, submit, undisturbed
+
+from slurmkit import Run
+
+# ruff: noqa: F811 - pytest finds fixtures by name.
+pytestmark = pytest.mark.full
+
+
+def test_air_gapped_nodes_leave_both_directions_to_the_login_node(cluster, minio):
+    """The nodes have a loopback of their own, so the server is out of their reach."""
+    script = (TRAIN, "--max-steps", 4)
+    done = slurmkit("submit", "--run-dir", "run", "--no-freeze", "--mirror", minio.url, "--json", *script)
+    assert cluster.wait_for_end(json.loads(done.stdout)["job_id"])["JobState"] == "COMPLETED"
+    assert Path("run/slurm.log").read_text().count("cannot use the mirror") == 1
+    assert "Pushed steps 2, 4" in slurmkit("checkpoints", "run", "--push").stdout
+    shutil.rmtree("run/checkpoints")
+    assert "--pull" in slurmkit("resume", "run", "--force", "--dry-run").stderr
+    assert "Pulled step 4" in slurmkit("checkpoints", "run", "--pull").stdout
+    slurmkit("resume", "run", "--", "--max-steps", 8)
+    assert Run("run").wait().succeeded
+    assert [event["step"] for event in events("restore")] == [0, 4]
+    assert results() == undisturbed(1)
+
+
+def test_a_job_is_purged_while_it_waits_in_the_queue(new_cluster, monkeypatch):
+    cluster = new_cluster(hold_s=600, accounting=False)
+    monkeypatch.setenv("SLURMKIT_FAST_REQUEUE", "0")
+    job_id = submit(cluster, "--mirror", folder_url(), TRAIN, "--fault", "5:hold")
+    fired("5-hold.1", lambda: cluster.log(job_id))
+    cluster.warn(job_id)
+    wait_for(lambda: cluster.show(job_id)["JobState"] == "PENDING", lambda: cluster.log(job_id))
+    assert "step 5 is in the mirror" in cluster.log(job_id)
+    shutil.rmtree("run")
+    cluster.slurm("scontrol", "update", f"JobId={job_id}", "StartTime=now+6")
+    assert cluster.wait_for_end(job_id)["JobState"] == "COMPLETED"
+    assert story() == ["finished finish"] and events("restore")[0]["step"] == 5
+    assert results() == undisturbed(1)
