@@ -71,6 +71,7 @@ def _facts(attempt: Attempt, events: dict[str, Event], account: Account | None) 
     facts, progress, usage = facts_of(account), attempt.progress, events.get("usage", {})
     if job_id := events.get("start", {}).get("job_id"):
         facts["job_id"] = job_id
+    facts["kubernetes"] = events.get("start", {}).get("kubernetes")
     if gpus := max((node["gpus"] for node in events.get("launch", {}).get("nodes", {}).values()), default=0):
         facts["gpus_per_node"] = gpus
     if used := max(usage.get("host_bytes") or 0, facts.get("used_bytes", 0)):

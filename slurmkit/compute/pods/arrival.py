@@ -47,9 +47,9 @@ def _stay_as_init() -> None:
 def succeed(pod: Pod, run: RunDir, interruptions: Interruptions) -> owners.Owner | None:
     """This pod's claim, once the pod 0 before it has left or fallen silent. None if it is evicted first."""
     said = False
-    while (last := owners.all_owners(run)[-1:]) and last[0].kubernetes == pod.job and not last[0].released:
-        if not owners.process_lives(run, last[0]):
-            return replace(owners.this_process(), kubernetes=pod.job, restart_count=last[0].restart_count + 1)
+    while (last := next(owners.newest_first(run), None)) and last.kubernetes == pod.job and not last.released:
+        if not owners.process_lives(run, last):
+            return replace(owners.this_process(), kubernetes=pod.job, restart_count=last.restart_count + 1)
         if not said:
             say("waiting until the pod before this one has left the run, or has fallen silent")
             said = True

@@ -72,7 +72,7 @@ class Head:
         while True:
             leaving = self._closed.is_set()
             with contextlib.suppress(OSError):
-                if any(owner.time != self._me.time for owner in owners.all_owners(self._run)[-1:]):
+                if next(owners.newest_first(self._run), self._me).time != self._me.time:
                     if not leaving:  # It was frozen or cut off for so long that it was given up.
                         say("another supervisor has taken this run over, so this pod leaves")
                         os._exit(EXIT_REPLACE)

@@ -35,7 +35,7 @@ class Relay:
         for number in _SIGNALS:
             signal.signal(number, self._on_signal)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
-        self._gone_before = [owner for owner in owners.all_owners(run) if owner.released]
+        self._owner_at_first = next(owners.newest_first(run), None)
 
     def _on_signal(self, number: int, _: object) -> None:
         self.evicted |= number != signal.SIGUSR1
@@ -64,7 +64,8 @@ class Relay:
         if last.outcome and last.outcome.end == End.FINISHED:
             say("the run has finished")
             return 0
-        left = any(one.released and one not in self._gone_before for one in owners.all_owners(run)[-1:])
+        owner = next(owners.newest_first(run), None)
+        left = owner and owner.released and owner != self._owner_at_first
         return _EXIT_BY_ACTION.get(last.decision.action) if left and last.decision else None
 
     def _call(self) -> Wire | None:
