@@ -1,6 +1,6 @@
 """Measures the reading commands and the supervisor's loop on simulated runs, each at several sizes.
 
-    python benchmarks/scale.py [nodes] [steps] [attempts] [runs] [supervisor] [--folder DIR]
+    python benchmarks/scale.py [nodes] [steps] [printed] [attempts] [runs] [supervisor] [--folder DIR]
 
 Each figure is one new process, start-up included. It needs Linux, 1 GB of disk and no cluster.
 """
@@ -95,6 +95,15 @@ def steps(count):
     commands("status slow", "diagnose slow", "logs slow", "logs slow -n 10", "logs slow --rank 1 -n 10")
 
 
+def printed(count):
+    """Steps of a script with no Loop, which the report has to find in its output."""
+    run = simulated.Run("runs/megatron")
+    run.begin()
+    run.train_without_loop(count)
+    run.end()
+    commands("report megatron")
+
+
 def attempts(count):
     run = simulated.Run("runs/often", nodes=4)
     for _ in range(count):
@@ -130,6 +139,7 @@ def supervisor(count):
 SIZES = {
     nodes: (250, 1000),
     steps: (250_000, 1_000_000),
+    printed: (25_000, 100_000),
     attempts: (250, 1000),
     runs: (250, 1000),
     supervisor: (250, 1000, 4000),

@@ -83,6 +83,17 @@ class Run:
                     saved_at = self.now = self.now + 1
                     file.write(self._line("save", step=self.step, seconds=1, stall_s=1))
 
+    def train_without_loop(self, steps):
+        """The first node's agent counts the steps, and Megatron prints a line for each."""
+        with self.folder.counted_steps.open("a") as counted, self.folder.log(self.nodes[-1]).open("a") as log:
+            for step in range(self.step + 1, self.step + steps + 1):
+                self.step, self.now = step, self.now + 2
+                counted.write(self._line("counted", marks=[[step, self.now]]))
+                log.write(
+                    f"0|  [{time.strftime('%F %T', time.localtime(self.now))}] iteration {step}/ 9000000 | "
+                    "elapsed time per iteration (ms): 2000.0 | global batch size: 64 | lm loss: 2.5E+00 |\n"
+                )
+
     def print(self, lines, last_words=lambda rank: ""):
         """That many lines from each rank, in its node's log."""
         for index, node in enumerate(self.nodes):
@@ -109,7 +120,8 @@ class Run:
         self.end(Outcome(End.NODE_LOST, "a node stopped answering", nodes=self.nodes[-1:]), Action.REQUEUE)
 
     def end(self, outcome=None, action=Action.FINISH):
-        progress = asdict(Progress(True, False, self.first_step, self.step, metrics={"loss": 2.5}))
+        used_loop = not self.folder.counted_steps.exists()
+        progress = asdict(Progress(used_loop, False, self.first_step, self.step, metrics={"loss": 2.5}))
         self.now += 1
         write_json(self.folder.progress, progress)
         write_json(self.dir.path / "last-commit.json", {"step": self.step})
