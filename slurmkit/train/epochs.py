@@ -13,7 +13,9 @@ Epoch = tuple[int, Iterator[tuple[int, Any]]]
 
 
 class Epochs:
-    def __init__(self, data: object, turns: Iterator[int], model: Any, optimizer: Any) -> None:
+    def __init__(self, count: int, data: object, turns: Iterator[int], model: Any, optimizer: Any) -> None:
+        if not hasattr(count, "__index__") or count < 0:
+            raise UsageError(f"loop.epochs() got {count!r}", "Give the number of epochs.")
         if not isinstance(data, Batches):
             raise UsageError(
                 f"loop.epochs() needs Batches, and Loop's data= is {type(data).__name__}",
@@ -21,16 +23,19 @@ class Epochs:
             )
         deepspeed = sys.modules.get("deepspeed")
         self._engine = model if deepspeed and isinstance(model, deepspeed.DeepSpeedEngine) else None
-        self._data, self._turns = data, turns
+        self._count, self._data, self._turns = count, data, turns
         self._optimizer = None if self._engine else getattr(optimizer, "optimizer", optimizer)
         self._hook_calls = self._steps_before_turn = 0
         self._turn_is_used = self._was_read = False
 
-    def walk(self, count: int) -> Generator[Epoch, None, bool]:
+    @property
+    def are_past(self) -> bool:
+        """Whether the data has gone on beyond the last of them."""
+        return (self._data.epoch, self._data._index) > (self._count, 0)
+
+    def walk(self) -> Generator[Epoch, None, bool]:
         """Returns whether it leaves a turn open in which work was done."""
-        if not hasattr(count, "__index__") or count < 0:
-            raise UsageError(f"loop.epochs() got {count!r}", "Give the number of epochs.")
-        data = self._data
+        data, count = self._data, self._count
         if data.epoch >= count or not self._next_turn():
             return False
         with contextlib.ExitStack() as stack:

@@ -144,7 +144,10 @@ class Loop:
 
         Collective. It needs `data=Batches(...)`. A step lasts until the optimizer has stepped.
         """
-        self._in_turn = yield from Epochs(self._data, self.steps(), self._model, self._optimizer).walk(count)
+        self._end_turn()
+        epochs = Epochs(count, self._data, self.steps(), self._model, self._optimizer)
+        self._replaying |= epochs.are_past
+        self._in_turn = yield from epochs.walk()
         self._end_turn()
         self.save()
 

@@ -98,6 +98,22 @@ def test_deepspeeds_own_loader_resumes_between_its_accumulations():
     assert saved_steps()[-1] == 3 * 5 // 3
 
 
+def test_the_code_between_two_stages_takes_effect_once():
+    def in_stages(directory, on_batch):
+        model, optimizer, scheduler = parts()
+        data = slurmkit.Batches(tiny.Tokens(), batch_size=23)
+        options = {"extra": {"scheduler": scheduler}, "save_every": 1, "directory": directory}
+        with slurmkit.Loop(model=model, optimizer=optimizer, data=data, **options) as loop:
+            for count in (1, 2):
+                if count == 2:
+                    scheduler.step()
+                script(loop.epochs(count), model, optimizer, scheduler, on_batch, 1, None)
+        return model.state_dict()
+
+    resumed = tiny.until_done(in_stages, "run", tiny.crash_at((1, 0), (1, 1)))
+    assert tiny.same_bits(resumed, in_stages("calm", lambda _: None))
+
+
 def test_a_run_that_broke_out_of_its_epochs_trains_no_more():
     def seen():
         with slurmkit.Loop(data=slurmkit.Batches(range(4), batch_size=2), directory="run") as loop:
