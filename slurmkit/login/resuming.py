@@ -37,6 +37,11 @@ def draft(
     refreeze: bool = False,
 ) -> Iterator[submission.Draft]:
     """The draft of the run's next job. Inside the block, the working directory is the run's own."""
+    if (owner := last_owner(run)) and owner.kubernetes:
+        raise UsageError(
+            f"{run.path.name} is a run on Kubernetes",
+            "Delete its job there, and apply what `slurmkit render kubernetes --resume` prints.",
+        )
     record = run.job()
     workload = from_fields(Workload, record)
     command = options.merge_arguments(workload.command, arguments)
