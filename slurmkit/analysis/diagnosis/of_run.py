@@ -118,6 +118,8 @@ def _find(
         return replace(told, cause="node-failure", node=",".join(outcome.nodes))
     if outcome.end == End.HUNG:
         return _hang(told, folder, events, scans)
+    if outcome.end == End.CRASHED and outcome.rank is None and "launch" not in events:
+        return replace(told, cause="setup", evidence=[*last_words(scans, None), outcome.detail])
     if outcome.end == End.CRASHED:
         return _crash(outcome, told, scans, from_slurm)
     found = first_cause([*scans, Scan(from_slurm, [])])
