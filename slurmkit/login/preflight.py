@@ -27,7 +27,7 @@ _PASSES = re.compile("not available now|Required node not available|nodes are bu
 def check_script(workload: Workload, job: Job) -> None:
     search_paths = {"PATH", "PYTHONPATH"} & dict(job.env or {}).keys()
     own_environment = job.modules or search_paths or workload.container or workload.setup
-    check_mirror(job, bool(own_environment))
+    check_mirror(job)
     first = workload.command[0] if workload.command else ""
     if not (own_environment and workload.launcher == "exec" and first and not first.endswith(".py")):
         workload.check()

@@ -8,10 +8,10 @@ from slurmkit.core.job import Job
 from slurmkit.core.mirror.url import require_library
 
 
-def check_mirror(job: Job, own_environment: bool) -> None:
+def check_mirror(job: Job) -> None:
     if not job.mirror:
         return
-    if not own_environment:
+    if not (job.modules or {"PATH", "PYTHONPATH"} & dict(job.env or {}).keys()):  # Those may bring it.
         require_library(job.mirror)
     if not job.mirror.startswith("file://"):
         return

@@ -254,11 +254,11 @@ def test_preflight(monkeypatch):
     job = Job(mirror="s3://bucket/my rüns/")
     assert job.mirror == "s3://bucket/my rüns"
     with pytest.raises(UsageError, match="/dev/null is not a folder"):
-        check_mirror(Job(mirror="file:///dev/null/x"), own_environment=False)
+        check_mirror(Job(mirror="file:///dev/null/x"))
     monkeypatch.setattr(url, "find_spec", lambda _: None)
-    check_mirror(job, own_environment=True)
+    check_mirror(Job(mirror=job.mirror, modules="python"))
     with pytest.raises(UsageError, match="needs s3fs"):
-        check_mirror(job, own_environment=False)
+        check_mirror(job)
 
 
 @pytest.mark.parametrize(

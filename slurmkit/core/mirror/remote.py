@@ -86,24 +86,25 @@ class Remote:
             self._manifests[path] = manifest
         return self._manifests[path]
 
-    def upload(self, copy: Copy, source: Path, wanted: Callable[[], bool] = lambda: True) -> bool:
+    def upload(self, copy: Copy, source: Path, wanted: Callable[[], bool]) -> bool:
         """Send what an earlier try did not. False if it stopped being `wanted` on the way."""
 
         def missing() -> list[str]:
             there = self.storage.sizes(copy.name)
             return [name for name, size in copy.sizes.items() if there.get(name) != size]
 
+        def send(name: str) -> None:
+            if wanted():
+                self.storage.upload(source / name, f"{copy.name}/{name}")
+
         self._mark(copy)
-        for_each(lambda name: wanted() and self._send(copy, source, name), missing())
+        for_each(send, missing())
         if left := missing():
             if not wanted():
                 return False
             raise MirrorUnavailable(f"{self.url}/{copy.name}/{left[0]} did not arrive whole", "Try again.")
         self.storage.write_json(f"{copy.name}/{MANIFEST}", copy.manifest)
         return True
-
-    def _send(self, copy: Copy, source: Path, name: str) -> None:
-        self.storage.upload(source / name, f"{copy.name}/{name}")
 
     def remove(self, copy: Copy) -> None:
         """Delete what the manifest lists. Files that someone added stay."""
