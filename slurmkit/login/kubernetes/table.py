@@ -67,6 +67,8 @@ def _variable(name: Any, source: str) -> str:
 
 
 def _any_of(value: Any, source: str) -> list[str]:
+    if isinstance(value, Mapping):  # TOML splits a bare key at its dots.
+        raise UsageError(f"{source} is a table", 'Write the label in quotes, like "gpu.nvidia.com/class".')
     value = str(value).lower() if isinstance(value, bool) else value
     return [_label_value(one, source) for one in values.names(value, source) or [""]]
 
