@@ -22,11 +22,12 @@ from slurmkit.core import calls
 from slurmkit.core.errors import say
 from slurmkit.core.files import read_json
 from slurmkit.core.secrets import redact_shell
+from slurmkit.core.shield import WARNINGS
 from slurmkit.core.workload import Workload
 
 _SAVE_VARIABLES = "import json, os; print(json.dumps(dict(os.environ)))"
 _OF_THE_SHELL = ("_", "SHLVL", "PWD", "OLDPWD")
-_WARNING_TRAVELS_S = 2
+_WARNING_TRAVELS_S = 1.5
 
 
 class Unfit(Exception):
@@ -57,7 +58,8 @@ class Preparation:
         if not self.in_container:
             return None
         inside.put_lent_first()
-        # In a new process, which sees what setup has installed.
+        # In a new process, which sees what setup has installed, and inherits this shield.
+        signal.pthread_sigmask(signal.SIG_BLOCK, WARNINGS)
         survey = subprocess.run([*PYTHON, "-m", __name__], stdin=subprocess.DEVNULL, stdout=subprocess.PIPE)
         if survey.returncode:
             raise Unfit("the image's Python cannot import slurmkit; its error is above")
@@ -84,8 +86,9 @@ class Preparation:
         if not code and (variables := read_json(saved)) is not None:
             return variables
         code = 128 - code if code < 0 else code
-        if code - 128 in (signal.SIGTERM, signal.SIGUSR1):
-            time.sleep(_WARNING_TRAVELS_S)  # If that was Slurm's warning, the supervisor hears of it first.
+        time.sleep(
+            _WARNING_TRAVELS_S
+        )  # If Slurm's warning was the cause, the supervisor hears of that first.
         number = int(reached.read_text() or 1)
         what = f"failed with exit code {code}" if code else "left the shell, by exit or exec"
         shown = " ".join(redact_shell(self.workload.setup[number - 1]).split())

@@ -38,6 +38,10 @@ json.dump(
 """
 
 
+def log():
+    return Path("run/slurm.log").read_text() if Path("run/slurm.log").exists() else ""
+
+
 def test_the_job_is_intact_inside_and_the_host_stays_out(user):
     Path("look.py").write_text(LOOK)
     for file in (
@@ -117,11 +121,11 @@ def test_a_warning_and_a_preemption_save_and_resume_on_two_nodes(cluster, user):
     job = ("--json", "--run-dir=run", "-N2", "--gpus-per-node=1", "-t30", "--setup=echo >>setups")
     faults = ("--save-every=100", "--fault=3:hold", "--fault=6:hold")
     job_id = json.loads(user.slurmkit("submit", *job, *image, "train.py", *faults).stdout)["job_id"]
-    runs.fired("3-hold.1", lambda: cluster.log(job_id))
+    runs.fired("3-hold.1", log)
     cluster.warn(job_id)
-    runs.fired("6-hold.1", lambda: cluster.log(job_id))
+    runs.fired("6-hold.1", log)
     cluster.sbatch("-p", "high", "-N4", "--exclusive", "-o", "/dev/null", "--wrap=true")
-    wait_for(lambda: runs.story()[2:] == ["finished finish"], lambda: cluster.log(job_id))
+    wait_for(lambda: runs.story()[2:] == ["finished finish"], log)
     assert runs.story() == ["paused requeue", "paused requeue", "finished finish"]
     assert [event["cause"] for event in runs.events("warning")] == ["signal", "preempted"]
     assert runs.results() == runs.results("calm")
@@ -135,8 +139,8 @@ def test_a_preemption_during_setup_is_no_failure(cluster, user):
     setup = "--setup=[ $SLURMD_NODENAME = n1 ] || [ -e began ] || { touch began; sleep 600; }"
     job = ("--json", "--run-dir=run", "-N2", "-w", "n1,n2", "-t30", f"--container={user.image}", setup)
     job_id = json.loads(user.slurmkit("submit", *job, "gate.py").stdout)["job_id"]
-    wait_for(Path("began").exists, lambda: cluster.log(job_id))
+    wait_for(Path("began").exists, log)
     assert not Path("arrived").exists()  # n1 is ready, and its rank waits for n2.
     cluster.sbatch("-p", "high", "-N4", "--exclusive", "-o", "/dev/null", "--wrap=true")
-    assert cluster.wait_for_end(job_id)["JobState"] == "COMPLETED", cluster.log(job_id)
+    assert cluster.wait_for_end(job_id)["JobState"] == "COMPLETED", log()
     assert runs.story() == ["not-launched requeue", "finished finish"]

@@ -88,6 +88,7 @@ def test_a_crash_leaves_one_curve_in_each_tracker(monkeypatch):
     assert in_tensorboard() == expected
     assert [(row["_step"], row["loss"]) for row in rows] == expected
     assert len(openings) == 2 and len({one.run_id for one in openings}) == 1
+    assert openings[1].resume  # Or its upload would replace the first part.
     assert KEY.encode() not in everything_in("run")
     plan = execute("bash", "-c", re.search(r"wandb sync .*", said)[0] + " --dry-run")
     assert (plan.stdout + plan.stderr).count("offline-run-") == 2
