@@ -63,10 +63,9 @@ class Preparation:
         survey = subprocess.run([*PYTHON, "-m", __name__], stdin=subprocess.DEVNULL, stdout=subprocess.PIPE)
         if survey.returncode:
             raise Unfit("the image's Python cannot import slurmkit; its error is above")
-        versions: dict[str, str]
         versions, missing = json.loads(survey.stdout.splitlines()[-1])
         check_contents(self.workload, missing, versions["python"], versions_outside["python"])
-        return versions
+        return dict(versions)
 
     def _run_commands(self) -> dict[str, str]:
         """All in one shell, so that each sees what the earlier ones exported. Returns its variables."""

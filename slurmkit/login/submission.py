@@ -130,7 +130,7 @@ def _check_tasks(tasks: Sequence[Task], settings: Settings, refreeze: bool) -> N
             )
     if not settings.job.local:
         preflight.check_log_folders(tasks[0], settings.source("sbatch"))
-    seen, extras = set(), set()
+    seen, extras = set(), set[Workload]()
     for task in tasks:
         preflight.check_unoccupied(task)
         if (rest := replace(task.workload, command=())) not in extras:

@@ -35,11 +35,12 @@ def rows(event: Event) -> Iterator[tuple[int, float, dict[str, float]]]:
     for name, values in event["metrics"].items():
         for step, value in values.items():
             by_step.setdefault(int(step), {})[name] = math.nan if value is None else value
-    ends, at = {}, event["ended_at"]
+    ends: dict[int, float] = {}
+    at = event["ended_at"]
     for back, seconds in enumerate(reversed(event["seconds"])):
         ends[event["last"] - back], at = at, at - seconds
     for step in sorted(by_step):
-        yield step, ends.get(step, event["t"]), by_step[step]
+        yield step, ends.get(step, float(event["t"])), by_step[step]
 
 
 def follow(path: Path, has_ended: Callable[[], bool]) -> Iterator[Event]:
