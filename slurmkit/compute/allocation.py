@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from slurmkit.compute.policy import JobState
 from slurmkit.core import slurm
-from slurmkit.core.errors import SlurmError, UsageError
+from slurmkit.core.errors import SlurmError, SlurmUnavailable, UsageError
 
 # These describe the job's tasks. srun would apply them to the one agent on each node.
 _TASK_SHAPE = re.compile(
@@ -69,7 +69,8 @@ class Allocation:
             size = [f"--nodes={len(nodes)}", f"--ntasks={len(nodes)}", "--ntasks-per-node=1"]
             return Step(nodes, ["srun", *size, *shared, *options])
 
-        if not any(name in os.environ for name in _GPUS_NOT_BY_NODE):
+        per_task = "gpu" in os.environ.get("SLURM_TRES_PER_TASK", "")  # The only sign of it in Slurm 24.
+        if not per_task and not any(name in os.environ for name in _GPUS_NOT_BY_NODE):
             return [step(self.nodes)]
         counts = {
             node: count
@@ -79,8 +80,13 @@ class Allocation:
         if len(set(counts.values())) == 1:
             return [step(self.nodes, f"--gres=gpu:{counts[self.nodes[0]]}")]
         # No single step can take three GPUs on one node and one on another.
-        option = "--gpus=" if "SLURM_GPUS" in os.environ else "--gres=gpu:"
-        return [step([node], f"--nodelist={node}", f"{option}{counts[node]}") for node in self.nodes]
+        by_gres, by_total = (
+            {node: step([node], f"--nodelist={node}", f"{option}{counts[node]}") for node in self.nodes}
+            for option in ("--gres=gpu:", "--gpus=")
+        )
+        # In a job that asked with --gpus, Slurm 22.05 refuses the first, and 24.11 never starts the second.
+        refused = "SLURM_GPUS" in os.environ and _is_refused(by_gres[max(counts, key=counts.__getitem__)])
+        return list((by_total if refused else by_gres).values())
 
     def address_of_head(self) -> str | None:
         """The address by which Slurm itself reaches the first node."""
@@ -110,6 +116,14 @@ class Allocation:
             script = ""
         directives = re.findall(r"(?m)^#SBATCH\s.*", script)
         return parse_lead_s([*directives, f"--signal={os.environ.get('SBATCH_SIGNAL', '')}", line])
+
+
+def _is_refused(step: Step) -> bool:
+    try:
+        slurm.call(*step.command, "true", env=step_environment(os.environ))
+    except SlurmError as error:
+        return not isinstance(error, SlurmUnavailable)
+    return False
 
 
 def parse_lead_s(weakest_first: list[str]) -> int | None:

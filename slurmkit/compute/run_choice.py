@@ -1,5 +1,6 @@
 """Which run directory a `slurmkit run` belongs to."""
 
+import contextlib
 import itertools
 import os
 import time
@@ -7,7 +8,7 @@ from pathlib import Path
 
 from slurmkit.compute import origin
 from slurmkit.compute.allocation import Allocation
-from slurmkit.core import catalog
+from slurmkit.core import catalog, owners
 from slurmkit.core.errors import UsageError, say
 from slurmkit.core.history import Action, read_history
 from slurmkit.core.pod import Pod
@@ -34,6 +35,8 @@ def open_run(
                 if pod
                 else "Choose another --run-dir, or change that run's arguments with `slurmkit resume`.",
             )
+        with contextlib.suppress(OSError):
+            run.varying_command.touch()
         say(f"warning: going on with this job's run, although its command before the requeue was: {before}")
     return run
 
@@ -44,6 +47,12 @@ def _same_command(run: RunDir, workload: Workload) -> bool:
 
 def _awaits_this_job(run: RunDir) -> bool:
     return any(not last.decision or last.decision.action == Action.REQUEUE for last in read_history(run)[-1:])
+
+
+def _ended_under_varying_command(run: RunDir, allocation: Allocation) -> bool:
+    """Slurm 24.11 starts a preempted job once more after its end, which must not train again."""
+    last = next(owners.newest_first(run), None)
+    return run.varying_command.exists() and last is not None and last.restart_count < allocation.restart_count
 
 
 def _default_run(name: str, workload: Workload, allocation: Allocation | None) -> RunDir:
@@ -57,11 +66,14 @@ def _default_run(name: str, workload: Workload, allocation: Allocation | None) -
         runs = list(itertools.takewhile(RunDir.exists, map(candidate, itertools.count(1))))
         same = [run for run in runs if _same_command(run, workload)]
         # A batch script can build arguments from the time of day, which must not send it back to step 0.
-        alike = [
-            run for run in runs if run.job()["command"][0] == workload.command[0] and _awaits_this_job(run)
-        ]
-        if same or alike:
-            return (same or alike)[-1]
+        alike = [run for run in runs if run.job()["command"][0] == workload.command[0]]
+        waiting = [run for run in alike if _awaits_this_job(run)]
+        if (
+            found := same
+            or waiting
+            or [run for run in alike if _ended_under_varying_command(run, allocation)]
+        ):
+            return found[-1]
     for run in map(candidate, itertools.count(1)):
         try:
             run.path.mkdir(parents=True)

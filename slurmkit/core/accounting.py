@@ -126,7 +126,8 @@ def parse_shown(job_id: str, record: str) -> Account:
         )
     user = word("UserId").partition("(")[0]
     outputs = {_expand(path, account, user): None for path in (line("StdOut"), line("StdErr")) if path}
-    return _with_resources(replace(account, outputs=tuple(outputs)), word("AllocTRES") or word("TRES"))
+    resources = word("AllocTRES") or word("ReqTRES") or word("TRES")  # Slurm 22.05 shows only the last.
+    return _with_resources(replace(account, outputs=tuple(outputs)), resources)
 
 
 def accounts(job_id: str) -> list[Account]:

@@ -94,6 +94,11 @@ class RunDir:
     def requests(self) -> Path:
         return self.path / "requests"
 
+    @property
+    def varying_command(self) -> Path:
+        """Exists if the batch script gave another command after a requeue."""
+        return self.path / "command-varies"
+
     def exists(self) -> bool:
         return self.job_file.is_file()
 

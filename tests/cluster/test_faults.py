@@ -74,6 +74,10 @@ def test_a_hang_is_found_named_and_restarted(cluster, action):
     assert results() == undisturbed(2)
 
 
+def resources_of(job):
+    return (job.get("AllocTRES") or job["TRES"]).partition(",billing")[0]
+
+
 @pytest.mark.parametrize("victim", ["n2", "n1"])
 def test_a_run_outlives_a_node(new_cluster, victim):
     # Only Slurm can notice that the batch host has died. Any other node's death must not wait for it.
@@ -81,12 +85,12 @@ def test_a_run_outlives_a_node(new_cluster, victim):
     job_id = submit(cluster, TRAIN, "--fault", "5:block", options="-N2 -c3 --gpus-per-node=1 --mem=2G -x n4")
     fired("5-block.1", lambda: cluster.log(job_id))
     wait_for(lambda: 4 in saved_steps(), "the checkpoint")
-    asked_for = cluster.show(job_id)["TRES"].partition(",billing")[0]
+    asked_for = resources_of(cluster.show(job_id))
     cluster.crash(victim)
     job = ends_as("COMPLETED", cluster, job_id)
     assert story() == ["node-lost requeue" if victim == "n2" else "vanished restart", "finished finish"]
     assert nodes_of_attempts()[1] == sorted({"n1", "n2", "n3"} - {victim})
-    assert job["TRES"].partition(",billing")[0] == asked_for
+    assert resources_of(job) == asked_for
     assert results() == undisturbed(2)
     assert not list(Path().glob("slurm_job_*"))
 
