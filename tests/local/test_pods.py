@@ -155,6 +155,7 @@ def test_a_script_that_cannot_save_is_not_run_again_after_an_eviction():
     assert story(RUN) == ["cut-off fail"]
 
 
+@full
 def test_text_stays_text_and_a_finished_run_does_nothing_more():
     words = ["$(HOME)", "$$(HOME) $", "y", "1e3", "a\n'b' \"é\"", ""]
     Path("slurmkit.toml").write_text('container = "no-such.sif"')  # As the image may have.
