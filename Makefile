@@ -25,8 +25,9 @@ lint: .venv/.dev test-tools ## ruff, shellcheck, mypy and the import rules
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-docs: .venv/.dev ## Write docs/commands.md from the commands' help
+docs: .venv/.dev ## Write docs/commands.md, and pin additions to the public interface
 	PYTHONPATH=tests $(BIN)/python -m support.reference
+	PYTHONPATH=tests $(BIN)/python -m support.interface
 
 test: lint ## Lint, then one real case of each mechanism
 	$(PYTEST) -m 'not full'

@@ -12,7 +12,8 @@ PAGE = REPO / "docs" / "commands.md"
 INTRODUCTION = """# Commands
 
 This page is what `slurmkit COMMAND --help` prints. Exit codes are 0 when all is well, 1 for a failure or
-findings, 2 for misuse, and 75 for a run that is paused or stopped. With `--json`, stdout holds only the data."""
+findings, 2 for misuse, and 75 for a run that is paused or stopped. With `--json`, stdout holds only the
+data."""
 
 
 def commands():
@@ -50,9 +51,8 @@ def _section(name, command, first_home):
 
 def page():
     known, first_home, sections = commands(), {}, {}
-    for name in sorted(
-        known, key=lambda name: name != "submit"
-    ):  # It explains the options that others share.
+    # submit goes first, because it explains the options that others share.
+    for name in sorted(known, key=lambda name: name != "submit"):
         sections[name] = _section(name, known[name], first_home)
     parts = [INTRODUCTION]
     for title, names in SECTIONS.items():
