@@ -11,6 +11,11 @@ from typing import Any, TypeVar
 Record = TypeVar("Record")
 
 
+def typed_path(text: str | Path) -> Path:
+    """With `~` filled in. Path's own method raises for the home of a user who does not exist."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111
+
+
 def decode_text(data: bytes, errors: str = "strict") -> str:
     """A file that a person saved: UTF-8 or UTF-16, with any byte order mark and any line ends."""
     utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))

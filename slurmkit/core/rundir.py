@@ -1,5 +1,6 @@
 """The run directory: every path in it, and the file that makes a folder a run."""
 
+import shlex
 import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -67,6 +68,11 @@ class AttemptDir:
 @dataclass(frozen=True)
 class RunDir:
     path: Path
+
+    @property
+    def argument(self) -> str:
+        """For a command that a message offers. A folder's name alone may stand for a later run."""
+        return shlex.quote(str(self.path))
 
     @property
     def job_file(self) -> Path:

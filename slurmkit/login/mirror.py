@@ -1,13 +1,15 @@
 """`checkpoints --push` and `--pull`: the job's own sync, from a machine that can reach the mirror."""
 
+import contextlib
+import fcntl
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 from slurmkit.core import catalog, settings
 from slurmkit.core.checkpoints import Store
-from slurmkit.core.errors import CheckpointError, SlurmkitError, UsageError
-from slurmkit.core.files import read_json
+from slurmkit.core.errors import CheckpointError, SlurmkitError, UsageError, say
+from slurmkit.core.files import read_json, typed_path
 from slurmkit.core.mirror import identity
 from slurmkit.core.mirror import pull as pulling
 from slurmkit.core.mirror.identity import Identity
@@ -29,7 +31,7 @@ class Sync:
 
 def find_run(reference: str | None, *, may_be_gone: bool = False) -> RunDir:
     """A purge may have taken job.json, or the whole directory."""
-    path = Path(reference).expanduser().resolve() if reference else None
+    path = typed_path(reference).resolve() if reference else None
     if path and (path / identity.FILE).exists():
         return RunDir(path)
     try:
@@ -41,11 +43,14 @@ def find_run(reference: str | None, *, may_be_gone: bool = False) -> RunDir:
 
 
 def use_job_variables(run: RunDir) -> None:
-    """An endpoint that only the job's `env` names must not leave this process talking to Amazon."""
+    """An endpoint that only the job's `env` names must not leave this process talking to Amazon.
+
+    What is exported here wins, since a store may have another address outside its cluster.
+    """
     recorded = (read_json(run.job_file) or {}).get("job", {}).get("env") or settings.load().job.env or {}
-    os.environ.update(
-        {name: text for name, text in recorded.items() if name.startswith("AWS_") and HIDDEN not in text}
-    )
+    for name, text in recorded.items():
+        if name.startswith("AWS_") and HIDDEN not in text and os.environ.setdefault(name, text) != text:
+            say(f"using the {name} that is exported here, and not the job's")
 
 
 def _url_of(run: RunDir) -> str | None:
@@ -57,7 +62,7 @@ def _url_of(run: RunDir) -> str | None:
 def _required_url(run: RunDir) -> str:
     if not (url := _url_of(run)):
         raise UsageError(
-            f"{run.path} has no mirror", f"Give it one: slurmkit resume {run.path.name} --mirror URL"
+            f"{run.path} has no mirror", f"Give it one: slurmkit resume {run.argument} --mirror URL"
         )
     return url
 
@@ -66,13 +71,27 @@ def _steps(copies: list[Copy]) -> list[int]:
     return sorted({copy.step for copy in copies})
 
 
+@contextlib.contextmanager
+def _only_push(run: RunDir) -> Iterator[None]:
+    """Under cron, a slow push meets the next, which would remove the files that it has pinned."""
+    with (run.path / ".push-lock").open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise SlurmkitError(f"another --push of {run.path} is under way", "Let it end.") from None
+        except OSError:  # This file system has no locks.
+            pass
+        yield
+
+
 def push(run: RunDir) -> Sync:
     url = _required_url(run)
     if not (own := identity.current(run, url)) and not Store(run.path).committed():
         return Sync(url, [], [], [])
     try:
-        pusher = Pusher(run, own or identity.create(run, url), "login")
-        pusher.push()
+        with _only_push(run):
+            pusher = Pusher(run, own or identity.create(run, url), "login")
+            pusher.push()
     except OSError as error:
         raise SlurmkitError(f"cannot use {run.path}: {error}", "Check its permissions.") from None
     damaged = _steps(list(pusher.damaged.values()))
@@ -82,7 +101,7 @@ def push(run: RunDir) -> Sync:
 def pull(run: RunDir, *, source: str | None = None, step: int | None = None) -> Sync:
     """Fetch the newest checkpoint, or that of `step`, unless it is whole on disk."""
     if run.exists() and statuses([run])[0].state == "running":
-        raise SlurmkitError(f"{run.path.name} is running", f"First: slurmkit stop {run.path.name}")
+        raise SlurmkitError(f"{run.path.name} is running", f"First: slurmkit stop {run.argument}")
     own = _named(read_url(source, "--from")) if source else _own(run)
     remote = Remote(own.folder_url)
     if not (steps := _steps(remote.complete())):
@@ -94,7 +113,7 @@ def pull(run: RunDir, *, source: str | None = None, step: int | None = None) -> 
     try:
         if source:
             _refuse_to_mix(run, own, remote)
-        copy = _fetch(run, remote, step)
+        copy = _fetch(run, remote, step, from_elsewhere=bool(source))
         if identity.belongs(own.folder, run) and (source or not identity.recorded(run)):
             identity.record(run, Identity(own.url, own.folder, steps[-1]))
     except OSError as error:
@@ -102,10 +121,11 @@ def pull(run: RunDir, *, source: str | None = None, step: int | None = None) -> 
     return Sync(remote.url, [copy.step] if copy else [], steps, [])
 
 
-def _fetch(run: RunDir, remote: Remote, step: int | None) -> Copy | None:
+def _fetch(run: RunDir, remote: Remote, step: int | None, from_elsewhere: bool) -> Copy | None:
+    reached = pulling.reached_step(run)
     if step is None:
         on_disk = pulling.newest_whole_step(run, verify=True)
-        if on_disk is not None and on_disk == pulling.reached_step(run):
+        if on_disk is not None and on_disk == reached and not from_elsewhere:
             return None
     else:
         checkpoint, on_disk = Store(run.path).at(step), None
@@ -114,6 +134,11 @@ def _fetch(run: RunDir, remote: Remote, step: int | None) -> Copy | None:
     copy = pulling.pull(run, remote, "login", after=on_disk, step=step)
     if copy is None and on_disk is None:
         raise CheckpointError(f"nothing was fetched from {remote.url}", "The damage is described above.")
+    if copy is None and (on_disk or 0) < (reached or 0):
+        raise CheckpointError(
+            f"step {reached} is whole neither in {run.path} nor in {remote.url}",
+            f"The run can go on from step {on_disk}.",
+        )
     return copy
 
 

@@ -15,7 +15,7 @@ from slurmkit.compute.clock import Clock
 from slurmkit.compute.mirroring import last_moment
 from slurmkit.core import owners
 from slurmkit.core.checkpoints import Store
-from slurmkit.core.errors import CheckpointError, UsageError
+from slurmkit.core.errors import CheckpointError, SlurmkitError, UsageError
 from slurmkit.core.mirror import identity, restore, retention, url
 from slurmkit.core.mirror.remote import Copy
 from slurmkit.core.mirror.storage import MirrorUnavailable, Storage
@@ -242,10 +242,13 @@ def test_a_bad_url_is_refused_without_showing_a_secret(text):
     assert "hush" not in str(refusal.value)
 
 
-def test_the_login_node_takes_the_job_s_endpoint_and_keeps_its_own_keys():
-    endpoint = os.environ["AWS_ENDPOINT_URL"] + "/of-the-job"
+def test_the_login_node_takes_the_job_s_endpoint_unless_it_has_its_own(monkeypatch):
+    endpoint = (own := os.environ["AWS_ENDPOINT_URL"]) + "/of-the-job"
     env = hide_secrets({"AWS_ENDPOINT_URL": endpoint, "AWS_ACCESS_KEY_ID": "hush"})
     (run := RunDir(Path("run"))).create("test", Workload(("train.py",)), job={"env": env})
+    use_job_variables(run)
+    assert os.environ["AWS_ENDPOINT_URL"] == own
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
     use_job_variables(run)
     assert (os.environ["AWS_ENDPOINT_URL"], os.environ["AWS_ACCESS_KEY_ID"]) == (endpoint, KEY_ID)
 
@@ -267,3 +270,37 @@ def test_preflight(monkeypatch):
 )
 def test_the_last_wait_ends_before_the_job_does(end, hurried, expected):
     assert last_moment(0, Clock(end=end), hurried) == expected
+
+
+def test_a_mirror_that_is_not_mounted_is_not_taken_for_an_empty_one(run, pushed):
+    shutil.rmtree(run.path)
+    Path("mirror").rename("unmounted")
+    with pytest.raises(CheckpointError, match="had saved step 2"):
+        restore.restore(new_run(folder_url()), folder_url())
+    identity.note(run).unlink()
+    restore.restore(run, folder_url())
+
+
+def test_pull_fails_if_the_newest_step_is_whole_nowhere(run, pushed):
+    remote(2, "model.pt").write_bytes(b"x" * 100)
+    shutil.rmtree(Store(run.path).at(2).path)
+    with pytest.raises(CheckpointError, match="step 2 is whole neither"):
+        pull(run)
+
+
+def test_a_second_pull_from_elsewhere_brings_what_is_newer(run, pushed):
+    source, moved = identity.recorded(run).folder_url, RunDir(Path("moved").resolve())
+    assert [pull(moved, source=source, step=step).copied for step in (1, None, None)] == [[1], [2], []]
+
+
+def test_a_push_does_not_disturb_one_that_is_under_way(run, monkeypatch):
+    upload = Storage.upload
+
+    def push_again_first(*arguments):
+        with pytest.raises(SlurmkitError, match="under way"):
+            push(run)
+        upload(*arguments)
+
+    monkeypatch.setattr(Storage, "upload", push_again_first)
+    save(run, 1)
+    assert push(run).steps == [1]

@@ -66,21 +66,22 @@ def record(run: RunDir, identity: Identity) -> None:
     write_json(run.path / FILE, asdict(identity), durable=True)
     if identity.step is not None:
         with contextlib.suppress(OSError):  # Some sites mount homes read-only on compute nodes.
-            _at_home(run).parent.mkdir(parents=True, exist_ok=True)
-            write_json(_at_home(run), asdict(identity))
+            note(run).parent.mkdir(parents=True, exist_ok=True)
+            write_json(note(run), asdict(identity))
 
 
-def _at_home(run: RunDir) -> Path:
+def note(run: RunDir) -> Path:
     """Where purges do not reach."""
     state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state"
     return Path(state, "slurmkit", "mirrors", f"{_stem(run)}.json")
 
 
-def was_mirrored(run: RunDir, url: str) -> bool:
-    """Whether a run at this path has had checkpoints for this mirror, as far as this user's home knows."""
+def noted(run: RunDir, url: str) -> Identity | None:
+    """The run at this path that has had checkpoints for this mirror, as far as this user's home knows."""
     with contextlib.suppress(OSError):
-        return (known := _read(_at_home(run))) is not None and known.url == url
-    return False
+        if (known := _read(note(run))) and known.url == url:
+            return known
+    return None
 
 
 def namesakes(run: RunDir, url: str) -> list[Identity]:

@@ -1,7 +1,6 @@
-"""Brings a mirror up to date. It is safe beside a running job, and beside another push."""
+"""Brings a mirror up to date. It is safe beside a running job, and beside a push under another name."""
 
 import contextlib
-import shlex
 import shutil
 import socket
 from collections.abc import Callable, Iterator
@@ -20,7 +19,7 @@ from slurmkit.core.rundir import RunDir
 
 
 def push_command(run: RunDir) -> str:
-    return f"slurmkit checkpoints {shlex.quote(str(run.path))} --push"
+    return f"slurmkit checkpoints {run.argument} --push"
 
 
 def release_pins(run: RunDir, who: str) -> None:

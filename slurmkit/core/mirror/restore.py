@@ -29,7 +29,7 @@ def depends_on_mirror(run: RunDir, url: str) -> bool:
     if reached_step(run) is not None:
         return True
     wiped_in_the_queue = _requeued() and not run.attempts() and not run.script.exists()
-    return not identity.recorded(run) and (wiped_in_the_queue or identity.was_mirrored(run, url))
+    return not identity.recorded(run) and (wiped_in_the_queue or bool(identity.noted(run, url)))
 
 
 def _requeued() -> bool:
@@ -51,7 +51,7 @@ def restore(run: RunDir, url: str) -> None:
 
 
 def pull_command(run: RunDir) -> str:
-    return f"slurmkit checkpoints {shlex.quote(str(run.path))} --pull"
+    return f"slurmkit checkpoints {run.argument} --pull"
 
 
 def _patiently(action: Callable[[], Result], patience_s: float) -> Result:
@@ -81,6 +81,11 @@ def _restore(run: RunDir, url: str) -> None:
             f"the run had saved step {step}, and neither {run.path} nor its folder in {url} has a whole "
             "checkpoint",
             f"If it was mirrored elsewhere: {pull_command(run)} --from {shlex.quote(source)}. {_AFRESH}",
+        )
+    if on_disk is None and own is None and (noted := identity.noted(run, url)):
+        raise CheckpointError(
+            f"an earlier run in {run.path} had saved step {noted.step}, and {noted.folder_url} is not there",
+            f"Check that the mirror is mounted. If that run is gone for good, remove {identity.note(run)}",
         )
 
 
