@@ -18,6 +18,7 @@ from safetensors import SafetensorError
 
 from slurmkit.core.errors import SlurmkitError, say
 from slurmkit.train import model_files
+from slurmkit.train.weights import without_wildcards
 
 Tensors = dict[str, torch.Tensor]
 
@@ -62,7 +63,8 @@ def _from_deepspeed(folder: Path) -> Any:
     if shard and "zero_stage" in _mapped(shard)["optimizer_state_dict"]:  # DeepSpeed can join no others.
         from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 
-        state.update(get_fp32_state_dict_from_zero_checkpoint(str(folder)))
+        with without_wildcards(folder) as name:
+            state.update(get_fp32_state_dict_from_zero_checkpoint(name))
     return state
 
 

@@ -147,7 +147,8 @@ class Saver:
             reasons = "; ".join(f"step {step}: {reason}" for step, reason in damaged.items())
             raise CheckpointError(
                 f"no checkpoint in {self.store.path} can be restored ({reasons})",
-                "Put a good copy back. To start from step 0, use a new run directory.",
+                "Put a good copy back, as `slurmkit checkpoints --pull` does from a mirror. "
+                "To start from step 0, use a new run directory.",
             )
         return None
 

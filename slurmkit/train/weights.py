@@ -1,6 +1,10 @@
 """How a model and its optimizer get into a checkpoint folder and back, in the framework's own format."""
 
+import contextlib
+import glob
 import sys
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -9,6 +13,17 @@ import torch
 from slurmkit.core.errors import UsageError
 from slurmkit.train.peers import Peers
 from slurmkit.train.snapshot import being_taken
+
+
+@contextlib.contextmanager
+def without_wildcards(folder: Path) -> Iterator[str]:
+    """Another name for the folder where one is needed: DeepSpeed takes its path for a glob pattern."""
+    if glob.escape(str(folder)) == str(folder):
+        yield str(folder)
+        return
+    with tempfile.TemporaryDirectory(prefix="slurmkit-") as plain:
+        (link := Path(plain, "checkpoint")).symlink_to(folder.absolute())
+        yield str(link)
 
 
 class Weights(Protocol):

@@ -10,7 +10,7 @@ from deepspeed.runtime.checkpoint_engine.torch_checkpoint_engine import TorchChe
 from slurmkit.core.errors import CheckpointError
 from slurmkit.train.peers import Peers
 from slurmkit.train.reshard import resharding
-from slurmkit.train.weights import bytes_held, read_for_copying, write
+from slurmkit.train.weights import bytes_held, read_for_copying, without_wildcards, write
 
 TAG = "deepspeed"
 
@@ -73,8 +73,9 @@ class DeepSpeedWeights:
 
     def load(self, folder: Path, saved_world_size: int) -> None:
         resized = saved_world_size != self.peers.world_size
-        with resharding(self.engine, folder / TAG, saved_world_size) if resized else self._own_files():
-            loaded, _ = self.engine.load_checkpoint(str(folder), tag=TAG)
+        reading = resharding(self.engine, folder / TAG, saved_world_size) if resized else self._own_files()
+        with reading, without_wildcards(folder) as name:
+            loaded, _ = self.engine.load_checkpoint(name, tag=TAG)
         if loaded is None:  # DeepSpeed only warns, and would train on from step 0.
             raise CheckpointError(
                 f"DeepSpeed found nothing in {folder} that fits this engine",

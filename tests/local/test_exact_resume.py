@@ -28,11 +28,12 @@ full = pytest.mark.full
 def test_a_killed_run_ends_like_an_undisturbed_one(ranks, options):
     command = ["--procs-per-node", ranks, TRAIN, *options.split()]
     slurmkit("run", "--run-dir", "calm", *command)
-    done = slurmkit("run", "--run-dir", "run", *command, "--fault", "6:kill")
-    assert story() == ["crashed restart", "finished finish"]
+    run = "lr [3e-4]"  # To DeepSpeed, a pattern.
+    done = slurmkit("run", "--run-dir", run, *command, "--fault", "6:kill")
+    assert story(run) == ["crashed restart", "finished finish"]
     assert "resumed from step 4" in done.stderr
-    assert results() == results("calm")
-    assert saved_steps() == [4, 6, 8]
+    assert results(run) == results("calm")
+    assert saved_steps(run) == [4, 6, 8]
 
 
 def test_a_warning_pauses_and_the_same_command_goes_on():
@@ -83,4 +84,5 @@ def test_the_same_on_a_gpu(options):
 def test_deepspeeds_own_script_reads_a_checkpoint():
     slurmkit("run", "--run-dir", "run", "--procs-per-node", "2", TRAIN, "--framework", "deepspeed")
     execute(sys.executable, "run/checkpoints/step-6/zero_to_fp32.py", "run/checkpoints/step-6", "out")
+    slurmkit("checkpoints", shutil.copytree("run", "copy [1]"), "--export", "exported")
     assert torch.load("out/pytorch_model.bin")["0.weight"].shape == (32, 8)
