@@ -16,18 +16,20 @@ if TYPE_CHECKING:
 
 Command = Callable[..., Any]
 # sbatch's own spellings, for which a Job has no key.
-_PASSED_ON = {
-    "gres": [],
-    "gpus": ["-G"],
-    "nodelist": ["-w"],
-    "dependency": ["-d"],
-    "output": ["-o"],
-    **{
-        name: [] for name in ("mem-per-cpu", "mem-per-gpu", "cpus-per-gpu", "reservation", "begin", "comment")
-    },
-    **{name: [] for name in ("mail-type", "mail-user", "nice")},
-}
-_PASSED_ON_FLAGS = ("exclusive", "hold", "no-requeue")
+_OF_RESOURCES = (
+    *("gres", "gpus", "mem-per-cpu", "mem-per-gpu", "cpus-per-gpu"),
+    *("nodelist", "reservation", "exclusive"),
+)
+_OF_SENDING = (
+    *("dependency", "begin", "nice", "hold", "no-requeue"),
+    *("output", "comment", "mail-type", "mail-user"),
+)
+_SHORT = {"gpus": ["-G"], "nodelist": ["-w"], "dependency": ["-d"], "output": ["-o"]}
+_FLAGS = ("exclusive", "hold", "no-requeue")
+
+
+def _passed_on(name: str) -> Callable[[Command], Command]:
+    return click.option(*_SHORT.get(name, ()), f"--{name}", is_flag=name in _FLAGS, hidden=True)
 
 
 def _stack(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
@@ -56,8 +58,7 @@ resource_options = _stack(
         metavar="OPTION",
         help="Any sbatch option: --sbatch=--switches=1. Common ones, such as --gres, work as they are.",
     ),
-    *(click.option(*short, f"--{name}", hidden=True) for name, short in _PASSED_ON.items()),
-    *(click.option(f"--{name}", is_flag=True, hidden=True) for name in _PASSED_ON_FLAGS),
+    *map(_passed_on, _OF_RESOURCES),
 )
 env_option = click.option(
     "--env", multiple=True, metavar="NAME=VALUE", help="A variable for the job. Repeatable."
@@ -79,19 +80,30 @@ sending_options = _stack(
         help="Wait, and write the report to this file as JSON.",
     ),
     json_option,
+    *map(_passed_on, _OF_SENDING),
 )
 
 
+def settings_with(file: Path | None) -> "Settings":
+    from slurmkit.core import settings
+    from slurmkit.login.options import overlay
+
+    return (
+        overlay(settings.load(), settings.Settings().with_file(file.absolute())) if file else settings.load()
+    )
+
+
 def with_options(base: "Settings", options: dict[str, Any], nodes: int = 1) -> "Settings":
-    """Put the command line on top. Raw options are folded in layer by layer, so that it stays strongest."""
+    """Put the command line on top."""
     import os
 
     from slurmkit.core.errors import UsageError
-    from slurmkit.login.options import fold_raw
+    from slurmkit.core.settings import Settings
+    from slurmkit.login.options import overlay
 
     keys = {key: value for key, value in options.items() if value != ()}
     raw, env = list(keys.pop("sbatch", ())), {}
-    for name in (*_PASSED_ON, *_PASSED_ON_FLAGS):
+    for name in (*_OF_RESOURCES, *_OF_SENDING):
         if value := keys.pop(name.replace("-", "_"), None):
             raw.append(f"--{name}" if value is True else shlex.quote(f"--{name}={value}"))
     for entry in keys.pop("env", ()):
@@ -99,7 +111,7 @@ def with_options(base: "Settings", options: dict[str, Any], nodes: int = 1) -> "
         if not equals and name not in os.environ:
             raise UsageError("an --env has no value, and names no variable that is set", "Write NAME=VALUE.")
         env[name] = value if equals else os.environ[name]
-    return fold_raw(fold_raw(base).with_options({**keys, "env": env or None, "sbatch": raw or None}), nodes)
+    return overlay(base, Settings().with_options({**keys, "env": env or None, "sbatch": raw or None}), nodes)
 
 
 def check_results_file(path: Path | None) -> Path | None:
@@ -136,7 +148,7 @@ def conclude(
 
     code = 0
     if wait or results_file:
-        found = follow(runs, as_json, results_file)
+        found = follow(runs, as_json, results_file, is_array="runs" in summary)
         for entry, status in zip(summary.get("runs", [summary]), found, strict=True):
             entry["state"] = status.state
         code = next((status.exit_code for status in found if status.exit_code), 0)
@@ -157,8 +169,10 @@ def passes(runs: Sequence["RunDir"], as_json: bool) -> bool:
     return all(status.succeeded for status in follow(runs, as_json, None))
 
 
-def show_draft(draft: "Draft", as_json: bool) -> None:
+def show_draft(draft: "Draft", as_json: bool, is_array: bool = False) -> None:
     if as_json:
-        print_json({"run_dir": str(draft.tasks[0].run.path), "job_id": None, "script": draft.script.text})
+        each = [{"run_dir": str(task.run.path), "job_id": None} for task in draft.tasks]
+        array = {"runs": each} if is_array else {}
+        print_json({**each[0], **array, "script": draft.script.text})
     else:
         click.echo(draft.script.text.encode(errors="surrogateescape"), nl=False)

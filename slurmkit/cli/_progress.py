@@ -53,7 +53,9 @@ class _Ticker:
             say(_line(found))
 
 
-def follow(runs: Sequence[RunDir], as_json: bool, results_file: Path | None) -> list[Status]:
+def follow(
+    runs: Sequence[RunDir], as_json: bool, results_file: Path | None, is_array: bool = False
+) -> list[Status]:
     """Wait until the runs end, then tell how they went. A local run's own output is its progress."""
     is_local = not any((owner := last_owner(run)) and owner.job_id for run in runs)
     readers = [logs.Reader(run, logs.Selection(slurm=True)) for run in runs]
@@ -68,18 +70,22 @@ def follow(runs: Sequence[RunDir], as_json: bool, results_file: Path | None) -> 
         found = waiting.wait(runs, show=relay if is_local else _Ticker())
     except KeyboardInterrupt:
         if not is_local:
-            say(f"\nno longer waiting. The job goes on: `slurmkit stop {runs[0].path.name}` ends it")
+            job_id = str((owner := last_owner(runs[0])) and owner.job_id)
+            whole = job_id.partition("_")[0] if is_array else job_id
+            say(f"\nno longer waiting. The job goes on: `slurmkit stop {whole}` ends it")
             raise SystemExit(_EXIT_INTERRUPTED) from None
         try:
             found = stopping.stop(runs)
         except KeyboardInterrupt:
             found = stopping.stop(runs, now=True)
         relay(found)
-    _tell(runs, found, as_json, results_file)
+    _tell(runs, found, as_json, results_file, is_array)
     return found
 
 
-def _tell(runs: Sequence[RunDir], found: Sequence[Status], as_json: bool, results_file: Path | None) -> None:
+def _tell(
+    runs: Sequence[RunDir], found: Sequence[Status], as_json: bool, results_file: Path | None, is_array: bool
+) -> None:
     from slurmkit.login import explain
 
     reports = [explain.report(run) for run in runs] if results_file or len(runs) == 1 else []
@@ -90,7 +96,7 @@ def _tell(runs: Sequence[RunDir], found: Sequence[Status], as_json: bool, result
     if results_file:
         results = [report.as_json() for report in reports]
         try:
-            results_file.write_text(json.dumps(results if len(runs) > 1 else results[0], indent=2) + "\n")
+            results_file.write_text(json.dumps(results if is_array else results[0], indent=2) + "\n")
         except OSError as error:
             raise SlurmkitError(
                 f"cannot write {results_file}: {error.strerror}", "`slurmkit report --json` prints the same."

@@ -62,6 +62,7 @@ def checkpoints(
         (file_format and target is None, "--format needs --export DIR."),
         (source is not None and not (pull and run), "--from needs --pull, and the RUN to pull into."),
         (push + pull + (target is not None) > 1, "Choose one of --export, --push and --pull."),
+        (push and verify, "--push checks what it sends. --verify reads the checkpoints on disk, by itself."),
         (push and step is not None, "--push takes no --step: the mirror keeps what the run keeps."),
     ]:
         if mistake:
@@ -93,11 +94,12 @@ def _export(
 ) -> None:
     from dataclasses import asdict
 
+    from slurmkit.core.files import typed_path
     from slurmkit.login.checkpoints import export, find_store
 
     entry = export(find_store(run), target, step=step, dtype=dtype, file_format=file_format)
     if as_json:
-        print_json({**asdict(entry), "export": target.expanduser().resolve()})
+        print_json({**asdict(entry), "export": typed_path(target).resolve()})
     else:
         click.echo(f"Exported step {entry.step} to {target}")
 

@@ -50,14 +50,13 @@ def render(file: Path | None, kind: str, resume: bool, **options: Any) -> None:
     \b
       slurmkit render kubernetes -f job.toml | kubectl apply -f -
     """
-    from slurmkit.core import settings as settings_module
     from slurmkit.core.errors import say
     from slurmkit.login.kubernetes.manifests import as_yaml, manifests
     from slurmkit.login.kubernetes.plan import plan
     from slurmkit.login.kubernetes.table import read_options
     from slurmkit.login.options import merge_arguments
 
-    base = settings_module.load().with_file(file.absolute()) if file else settings_module.load()
+    base = _jobs.settings_with(file)
     words = options["command"]
     if words and words[0].startswith("-") and words[0] != "-m" and base.values.get("command"):
         options["command"] = merge_arguments(base.values["command"], words)

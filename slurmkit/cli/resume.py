@@ -29,8 +29,6 @@ def resume(run: str, arguments: tuple[str, ...], force: bool, refreeze: bool, **
     from slurmkit.core.settings import Settings
     from slurmkit.login import launching, resuming
 
-    if options.pop("run_dir"):
-        raise click.UsageError("A run keeps its directory: give that as RUN, and leave out --run-dir.")
     dry_run, wait, as_json = map(options.pop, ("dry_run", "wait", "as_json"))
     results_file = _jobs.check_results_file(options.pop("results_file"))
     found = catalog.find_run(run)

@@ -22,6 +22,13 @@ class ScriptCommand(click.Command):
         return super().parse_args(ctx, args)
 
 
+run_dir_option = click.option(
+    "--run-dir",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="The run's directory. The same one with the same command continues that run.",
+)
+
+
 def workload_options(command: Callable[..., Any]) -> Callable[..., Any]:
     options = [
         click.option(
@@ -34,11 +41,6 @@ def workload_options(command: Callable[..., Any]) -> Callable[..., Any]:
             type=click.IntRange(min=1),
             metavar="N",
             help="Ranks on each node.  [default: one for each GPU]",
-        ),
-        click.option(
-            "--run-dir",
-            type=click.Path(file_okay=False, path_type=Path),
-            help="The run's directory. The same one with the same command continues that run.",
         ),
         click.option(
             "--hang-timeout", metavar="TIME", help="Restart after this long without progress, such as 15m."
@@ -105,6 +107,7 @@ def workload_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @click.command(cls=ScriptCommand, context_settings=SCRIPT_TAKES_THE_REST)
+@run_dir_option
 @workload_options
 @click.option("--smoke", is_flag=True, hidden=True, help="Fail if the script passes the smoke test's steps.")
 @click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="SCRIPT|-m MODULE [ARGS]...")
@@ -121,9 +124,11 @@ def run(command: tuple[str, ...], run_dir: Path | None, smoke: bool, **options: 
 
     from slurmkit.compute.supervisor import supervise
     from slurmkit.core import settings
+    from slurmkit.core.files import typed_path
     from slurmkit.core.job import workload_of
     from slurmkit.core.rundir import RunDir
 
+    run_dir = run_dir and typed_path(run_dir)
     # A submission has put the settings in its script, and later edits must not change that job.
     submitted = run_dir is not None and RunDir(run_dir).script.exists()
     options = {key: value for key, value in options.items() if value != ()}
@@ -132,4 +137,5 @@ def run(command: tuple[str, ...], run_dir: Path | None, smoke: bool, **options: 
         if name not in (job.env or {}) or name not in os.environ:  # The batch script's own exports win.
             os.environ[name] = value
     os.environ[settings.SETTLED_VARIABLE] = "1"
+    os.environ[settings.OWN_NAMES_VARIABLE] = " ".join(job.env or ())
     raise SystemExit(supervise(workload_of(job, command=command, smoke=smoke), run_dir))

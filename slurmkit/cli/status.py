@@ -15,9 +15,10 @@ def status(run: str | None, as_json: bool) -> None:
     from slurmkit.core import catalog
     from slurmkit.login.status import statuses
 
-    found = statuses(catalog.find_runs(run) if run else catalog.known_runs())
+    runs, is_list = catalog.look_up(run) if run else (catalog.known_runs(), True)
+    found = statuses(runs)
     if as_json:
-        print_json(vars(found[0]) if run and len(found) == 1 else [vars(one) for one in found])
+        print_json([vars(one) for one in found] if is_list else vars(found[0]))
     elif found:
         click.echo(status_table(found))
     else:

@@ -16,10 +16,12 @@ def stop(runs: tuple[str, ...], now: bool, as_json: bool) -> None:
     from slurmkit.core import catalog
     from slurmkit.login import stopping
 
-    chosen = list(dict.fromkeys(run for name in runs for run in catalog.find_runs(name)))
+    named = [catalog.look_up(name) for name in runs]
+    chosen = list(dict.fromkeys(run for group, _ in named for run in group))
     stopping.warn_of_namesakes(runs, chosen)
     found = stopping.stop(chosen, now)
     if as_json:
-        print_json(vars(found[0]) if len(found) == 1 else [vars(one) for one in found])
+        is_list = len(runs) > 1 or any(is_array for _, is_array in named)
+        print_json([vars(one) for one in found] if is_list else vars(found[0]))
     else:
         click.echo(status_table(found))

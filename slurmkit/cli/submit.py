@@ -4,7 +4,7 @@ from typing import Any
 import click
 
 from slurmkit.cli import _jobs
-from slurmkit.cli.run import SCRIPT_TAKES_THE_REST, ScriptCommand, workload_options
+from slurmkit.cli.run import SCRIPT_TAKES_THE_REST, ScriptCommand, run_dir_option, workload_options
 
 
 @click.command(cls=ScriptCommand, context_settings=SCRIPT_TAKES_THE_REST)
@@ -16,6 +16,7 @@ from slurmkit.cli.run import SCRIPT_TAKES_THE_REST, ScriptCommand, workload_opti
 )
 @_jobs.resource_options
 @click.option("-a", "--array", metavar="INDICES", help="A run for each index, as in 0-15%4.")
+@run_dir_option
 @workload_options
 @click.option("--prefetch", multiple=True, metavar="REPO", help="Fetch this from the hub first. Repeatable.")
 @click.option("--prepare", metavar="COMMAND", help="A shell command to run here first.")
@@ -35,14 +36,13 @@ def submit(file: Path | None, array: str | None, as_json: bool, **options: Any) 
     """
     from dataclasses import replace
 
-    from slurmkit.core import settings as settings_module
     from slurmkit.login import submission
     from slurmkit.login.options import merge_arguments, parse_array
 
     _jobs.refuse_together(options, [("smoke", "smoke_first"), ("dry_run", "smoke_first")])
     smoke, smoke_first, dry_run, wait = map(options.pop, ("smoke", "smoke_first", "dry_run", "wait"))
     results_file = _jobs.check_results_file(options.pop("results_file"))
-    base = settings_module.load().with_file(file.absolute()) if file else settings_module.load()
+    base = _jobs.settings_with(file)
     words = options["command"]
     if words and words[0].startswith("-") and words[0] != "-m" and base.values.get("command"):
         options["command"] = merge_arguments(base.values["command"], words)
@@ -61,7 +61,7 @@ def submit(file: Path | None, array: str | None, as_json: bool, **options: Any) 
         )
         drafts.insert(0, submission.draft(short, [task]))
     if dry_run:
-        _jobs.show_draft(drafts[0], as_json)
+        _jobs.show_draft(drafts[0], as_json, bool(indices) and not smoke)
         return
     from slurmkit.login import launching
 

@@ -19,6 +19,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from slurmkit.core.errors import say
+from slurmkit.core.files import typed_path
 
 FOLDER_BY_VARIABLE = {
     "TORCH_EXTENSIONS_DIR": "extensions",
@@ -30,7 +31,7 @@ LARGEST_ARCHIVE_BYTES = 2_000_000_000
 
 def archive_folder() -> Path:
     if chosen := os.environ.get("SLURMKIT_COMPILE_CACHE"):
-        return Path(chosen).expanduser()
+        return typed_path(chosen)
     root = os.environ.get("SCRATCH") or os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     return Path(root, "slurmkit", "compiled")
 

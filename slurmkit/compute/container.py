@@ -19,6 +19,7 @@ from slurmkit.compute.launchers import PYTHON
 from slurmkit.core import containers, hub
 from slurmkit.core.containers import PYXIS, Mount
 from slurmkit.core.rundir import RunDir
+from slurmkit.core.settings import OWN_NAMES_VARIABLE
 from slurmkit.core.workload import Workload
 
 # These lead to the host's Python, compilers and certificates, which the image does not have.
@@ -89,7 +90,7 @@ class Entrance:
 
     def _carried(self, env: Mapping[str, str]) -> dict[str, str]:
         """The variables that must win over the image's own, as under both runtimes they would not."""
-        asked = self.run.job().get("job", {}).get("env", {})
+        asked = {*self.run.job().get("job", {}).get("env", {}), *env.get(OWN_NAMES_VARIABLE, "").split()}
         carried = {name: env[name] for name in env if name in asked or _FOR_THE_JOB.fullmatch(name)}
         if "PYTHONPATH" not in asked:
             entries = filter(None, env.get("PYTHONPATH", "").split(":"))

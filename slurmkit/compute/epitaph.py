@@ -17,7 +17,7 @@ def explain_failure(run: RunDir) -> None:
         job_logs = [LogFile(own_log, tail_bytes=_TAIL_BYTES)] if own_log.is_file() else []
         diagnosis = diagnose_attempt(run.attempts()[-1], job_logs, tail_bytes=_TAIL_BYTES)
     except Exception as error:  # The job must still exit with the failing rank's code.
-        say(f"no diagnosis could be made here ({error}); try `slurmkit diagnose {run.path.name}`")
+        say(f"no diagnosis could be made here ({error}); try `slurmkit diagnose {run.argument}`")
         return
     if diagnosis.cause:
         say(f"diagnosis: {diagnosis}")

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import shlex
 import sys
 from typing import Any
 
@@ -46,11 +47,19 @@ def request_in(record: str) -> dict[str, Any]:
     keys: dict[str, Any] = {key: slurm.field(record, name) for name, key in _KEY_BY_FIELD.items()}
     if (limit := slurm.field(record, "TimeLimit"))[:1].isdigit():
         keys["time"] = limit
-    keys["cpus_per_task"] = int(slurm.field(record, "MinCPUsNode") or 0)
-    keys["mem"] = slurm.field(record, "MinMemoryNode")
-    if (per_cpu := slurm.field(record, "MinMemoryCPU")) not in ("", "0"):
-        keys["sbatch"] = [f"--mem-per-cpu={per_cpu}"]
+    # What it was given, since MinCPUsNode is 1 under --exclusive and --cpus-per-gpu.
+    cpus, nodes = (int(slurm.field(record, name).partition("-")[0] or 0) for name in ("NumCPUs", "NumNodes"))
+    keys["cpus_per_task"] = cpus // max(1, nodes)
+    raw = keys["sbatch"] = ["--exclusive"] * (slurm.field(record, "OverSubscribe") == "NO")
+    if per_gpu := re.search(r"gpu[:=](\d+)", slurm.field(record, "MemPerTres")):
+        raw.append(f"--mem-per-gpu={per_gpu[1]}M")
+    elif (per_cpu := slurm.field(record, "MinMemoryCPU")) not in ("", "0"):
+        raw.append(f"--mem-per-cpu={per_cpu}")
+    else:
+        keys["mem"] = slurm.field(record, "MinMemoryNode")
+    if reservation := slurm.field(record, "Reservation"):
+        raw.append(shlex.quote(f"--reservation={reservation}"))
     if count := max(gpus_by_node_list(record).values(), default=0):
-        kind = re.search(r"TresPer\w+=\S*gpu:([A-Za-z][\w.+-]*)", record)
+        kind = re.search(r"TresPer\w+=\S*gpu:([\w.+-]*[A-Za-z][\w.+-]*)", record)
         keys["gpus_per_node"] = f"{kind[1]}:{count}" if kind else count
     return {key: value for key, value in keys.items() if value}

@@ -72,22 +72,20 @@ class Preparation:
         script, reached, saved, output = (
             self.folder / name for name in ("setup", "reached", "variables", "output")
         )
-        lines = ["set -e"]
+        bash = shutil.which("bash")
+        lines = ["set -eo pipefail" if bash else "set -e"]
         for number, command in enumerate(self.workload.setup, 1):
             lines += [f"echo {number} >|{shlex.quote(str(reached))}", f"eval {shlex.quote(command)}"]
         lines.append(f"{shlex.join([sys.executable, '-ISc', _SAVE_VARIABLES])} >{shlex.quote(str(saved))}")
         script.write_text("\n".join(lines) + "\n", errors="surrogateescape")
         reached.write_text("1")
-        pid = processes.spawn(
-            [shutil.which("bash") or "/bin/sh", str(script)], os.environ, output, output, ()
-        )
+        pid = processes.spawn([bash or "/bin/sh", str(script)], os.environ, output, output, ())
         code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
         if not code and (variables := read_json(saved)) is not None:
             return variables
         code = 128 - code if code < 0 else code
-        time.sleep(
-            _WARNING_TRAVELS_S
-        )  # If Slurm's warning was the cause, the supervisor hears of that first.
+        # If Slurm's warning was the cause, the supervisor hears of that first.
+        time.sleep(_WARNING_TRAVELS_S)
         number = int(reached.read_text() or 1)
         what = f"failed with exit code {code}" if code else "left the shell, by exit or exec"
         shown = " ".join(redact_shell(self.workload.setup[number - 1]).split())

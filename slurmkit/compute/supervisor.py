@@ -46,10 +46,10 @@ def supervise(workload: Workload, run_dir: Path | None = None) -> int:
     me = owners.this_process()
     previous = owners.claim(run, me)
     catalog.remember(run)
-    if previous and previous.job_id != me.job_id and not run.script.exists():
+    same_job = previous is not None and me.job_id is not None and previous.job_id == me.job_id
+    if previous and not same_job and not run.script.exists():
         origin.renew(run, workload, interruptions.allocation)
-    came_back = me.restart_count > 0 and previous is not None and previous.job_id == me.job_id
-    return _hold(_Supervisor(run, workload, interruptions), me, came_back)
+    return _hold(_Supervisor(run, workload, interruptions), me, came_back=same_job and me.restart_count > 0)
 
 
 def _in_pod(pod: Pod, workload: Workload, run_dir: Path | None) -> int:
@@ -238,9 +238,9 @@ class _Supervisor:
         return self._record(Decision(Action.PAUSE, "Slurm did not requeue the job"))
 
     def conclude(self, decision: Decision) -> int:
-        again = f"`slurmkit resume {self.run_dir.path.name}`"
+        again = f"`slurmkit resume {self.run_dir.argument}`"
         if not self.allocation:
-            again = f"the same command and --run-dir {self.run_dir.path}"
+            again = f"the same command and --run-dir {self.run_dir.argument}"
         if self.head:
             again = f"a new job: delete {self.head.pod.job}, and apply its manifests again"
         if decision.action == Action.FAIL:

@@ -66,7 +66,7 @@ def _number(text: str, scale: int = 1) -> float | None:
     return float(text) * scale if text.isdigit() else None
 
 
-def _expand(pattern: str, account: Account, user: str) -> str:
+def expand_log_name(pattern: str, account: Account, user: str) -> str:
     array, _, task = account.job_id.partition("_")
     values = {"%": "%", "A": array, "a": task, "u": user, "x": account.name, "j": "*" if task else array}
 
@@ -95,7 +95,7 @@ def parse_accounts(output: str) -> list[Account]:
             account = Account(
                 job_id, state.partition(" ")[0], code, *times, nodes, name=name, work_dir=folder
             )
-            outputs = tuple(_expand(pattern, account, user) for pattern in _named_outputs(submitted))
+            outputs = tuple(expand_log_name(pattern, account, user) for pattern in _named_outputs(submitted))
             accounts.append(_with_resources(replace(account, outputs=outputs), tres))
         elif accounts:  # Memory is on the steps' rows alone, and so can an OOM kill be.
             job = accounts[-1]
@@ -125,7 +125,9 @@ def parse_shown(job_id: str, record: str) -> Account:
             account, start=_number(word("StartTime")), end=_number(word("EndTime")) if ended else None
         )
     user = word("UserId").partition("(")[0]
-    outputs = {_expand(path, account, user): None for path in (line("StdOut"), line("StdErr")) if path}
+    outputs = {
+        expand_log_name(path, account, user): None for path in (line("StdOut"), line("StdErr")) if path
+    }
     resources = word("AllocTRES") or word("ReqTRES") or word("TRES")  # Slurm 22.05 shows only the last.
     return _with_resources(replace(account, outputs=tuple(outputs)), resources)
 

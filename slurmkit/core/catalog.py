@@ -8,7 +8,7 @@ from pathlib import Path
 
 from slurmkit.core import settings
 from slurmkit.core.errors import SlurmkitError, UsageError, near_miss
-from slurmkit.core.files import read_json
+from slurmkit.core.files import read_json, typed_path
 from slurmkit.core.job import Job
 from slurmkit.core.owners import all_owners
 from slurmkit.core.rundir import RunDir
@@ -65,7 +65,7 @@ def find_run(reference: str | None) -> RunDir:
         if not (runs := known_runs()):
             raise SlurmkitError(f"there are no runs in {runs_dir()} or elsewhere", "Start one first.")
         return runs[-1]
-    runs, is_array = _look_up(reference)
+    runs, is_array = look_up(reference)
     if is_array:
         raise UsageError(
             f"job {reference} is an array of {len(runs)} runs", f"Name one, as {reference}_INDEX."
@@ -75,13 +75,13 @@ def find_run(reference: str | None) -> RunDir:
 
 def find_runs(reference: str) -> list[RunDir]:
     """As `find_run`, but an array's id stands for all of its runs."""
-    return _look_up(reference)[0]
+    return look_up(reference)[0]
 
 
-def _look_up(reference: str) -> tuple[list[RunDir], bool]:
+def look_up(reference: str) -> tuple[list[RunDir], bool]:
     """The runs, and whether they are an array's. No file is read twice, since there may be thousands."""
     with contextlib.suppress(OSError, RuntimeError, ValueError):  # A name that can be no path.
-        if reference and (run := RunDir(Path(reference).expanduser().resolve())).exists():
+        if reference and (run := RunDir(typed_path(reference).resolve())).exists():
             return [run], False
     names = _names()
     for run in reversed(names):

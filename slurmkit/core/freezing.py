@@ -14,7 +14,7 @@ from typing import Any
 
 from slurmkit.core.errors import SlurmkitError, UsageError, say
 from slurmkit.core.files import read_json, write_json
-from slurmkit.core.secrets import is_secret, redact_text
+from slurmkit.core.secrets import is_secret, redact_shell, redact_text
 
 LARGEST_TRACKED_BYTES = 10_000_000
 LARGEST_UNTRACKED_BYTES = 1_000_000
@@ -180,7 +180,9 @@ def _holds_secret(suffix: str, text: str) -> bool:
     assignments = (
         _ASSIGNMENT.findall(text) if suffix in (_CONFIGS | _PROGRAMS | {".sbatch"}) - {".py"} else []
     )
-    return redact_text(text) != text or any(is_secret(name, value) for name, value in set(assignments))
+    has_commands = suffix in (".toml", ".sh", ".bash", ".sbatch")
+    shown = redact_shell(text, shortest=8) if has_commands else redact_text(text)  # Not for PAD_TOKEN=0.
+    return shown != text or any(is_secret(name, value) for name, value in set(assignments))
 
 
 def _copy(source: Path, target: Path) -> bool:

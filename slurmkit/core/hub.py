@@ -11,7 +11,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from slurmkit.core import settings
-from slurmkit.core.files import read_json, write_json
+from slurmkit.core.files import read_json, typed_path, write_json
 from slurmkit.core.repos import Repo, is_commit
 
 _OFFLINE = ("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE")
@@ -53,7 +53,7 @@ def _path(text: str, environ: Mapping[str, str]) -> Path:
     text = re.sub(r"\$(\w+)|\$\{(\w+)\}", lambda match: environ.get(match[1] or match[2], match[0]), text)
     if environ.get("HOME") and text.partition("/")[0] == "~":
         text = environ["HOME"] + text[1:]
-    return Path(text).expanduser().absolute()
+    return typed_path(text).absolute()
 
 
 def hf_home(environ: Mapping[str, str]) -> Path:

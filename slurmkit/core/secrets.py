@@ -36,23 +36,23 @@ def is_secret_name(name: str) -> bool:
 
 def is_secret(name: str, value: str) -> bool:
     by_name = is_secret_name(name) or bool(_SECRET_VARIABLE.search(name))
-    return bool(value) and (by_name or redact_text(value) != value)
+    return bool(value) and (by_name or redact_shell(value) != value)
 
 
 def redact_text(text: str) -> str:
     return _SECRET_VALUE.sub(HIDDEN, text)
 
 
-def redact_shell(text: str) -> str:
+def redact_shell(text: str, shortest: int = 0) -> str:
     """A shell command or an address. A reference such as `$HF_TOKEN` gives nothing away, so it stays."""
 
     def hide(found: re.Match[str]) -> str:
         name, value = found.groupdict().get("name"), found["value"]
-        if _REFERENCE.match(value):
+        if _REFERENCE.match(value) or len(value) < shortest:
             return found[0]
         shown = HIDDEN if name is None or is_secret_name(name) or _SECRET_VARIABLE.search(name) else None
         start, end = (index - found.start() for index in found.span("value"))
-        return found[0][:start] + (shown or redact_shell(value)) + found[0][end:]
+        return found[0][:start] + (shown or redact_shell(value, shortest)) + found[0][end:]
 
     for pattern in _SHELL_SECRETS:
         text = pattern.sub(hide, text)
@@ -63,7 +63,7 @@ def redact_shell(text: str) -> str:
 
 def redact_options(record: Mapping[str, Any]) -> dict[str, Any]:
     """A run's record, without the secrets in its setup commands and its image's address."""
-    safe = dict(record)
+    safe = {key: value for key, value in record.items() if key != "kubernetes"}  # Only `render` checks it.
     if safe.get("setup"):
         safe["setup"] = [redact_shell(command) for command in safe["setup"]]
     if safe.get("container"):

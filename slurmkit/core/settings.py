@@ -21,6 +21,7 @@ from slurmkit.core.secrets import is_secret_name, redact_text
 
 LARGEST_FILE_BYTES = 1_000_000
 SETTLED_VARIABLE = "SLURMKIT_SETTLED"  # Set once `slurmkit run` has turned the settings into variables.
+OWN_NAMES_VARIABLE = "SLURMKIT_SETTLED_ENV"  # The names in `env`, which must win over an image's.
 _READERS = READERS | {"cuda": values.text, "gpu_arch": values.text}  # These two only build the environment.
 _NO_VARIABLE = ("env", "command")  # SLURMKIT_ENV names a Python environment.
 # How a job's processes learn of these keys.

@@ -148,6 +148,11 @@ def variables(value: Any, source: str) -> dict[str, str]:
     for name in value:
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", str(name)):
             raise _refuse(name, f"a name in {source}", "Use letters, digits and underscores.")
+        if re.search(rf"\$\{{?{name}\b", str(value[name])):
+            raise UsageError(
+                f"{name} in {source} has ${name}, which would stay as it is written",
+                f"Write the value out, or extend it with setup = ['export {name}=\"...:${name}\"'].",
+            )
     return {
         name: _word(int(entry) if isinstance(entry, bool) else entry, f"{name} in {source}")
         for name, entry in value.items()

@@ -39,7 +39,8 @@ class Workload:
 
     @property
     def default_name(self) -> str:
-        return self.command[1].rpartition(".")[2] if self.command[0] == "-m" else Path(self.command[0]).stem
+        name = self.command[1].rpartition(".")[2] if self.command[0] == "-m" else Path(self.command[0]).stem
+        return "".join(mark if mark.isprintable() else "-" for mark in name)
 
     def check(self) -> None:
         """Refuse what cannot start, before anything is created for it."""

@@ -70,7 +70,7 @@ def _send(
     base = settings.load()
     if function is not None:
         jobs = [_calling(job, function) for job in jobs]
-    each = [options.fold_raw(base.with_job(job)) for job in jobs]
+    each = [options.overlay(base, settings.Settings().with_job(job)) for job in jobs]
     _require_alike([one.job for one in each])
     tasks = submission.new_tasks([one.job for one in each], range(len(jobs)) if array else None)
     if function is not None:

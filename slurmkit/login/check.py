@@ -25,7 +25,7 @@ def job_for(resources: Mapping[str, Any], nodelist: str | None) -> Job:
         own |= {"nodes": len(slurm.hostnames(nodelist)), "sbatch": [*own["sbatch"], f"--nodelist={nodelist}"]}
     usual = settings.load().without("local", "warn_before", *(["exclude"] if nodelist else []))
     chosen = usual.under(own, lambda key: "--nodelist" if key == "nodes" else f"check's own {key}")
-    chosen = options.fold_raw(chosen.with_options(resources))
+    chosen = options.overlay(chosen, settings.Settings().with_options(resources))
     sending.require_slurm()
     return preflight.fit_to_cluster(chosen)
 

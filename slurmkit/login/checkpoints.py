@@ -13,6 +13,7 @@ from typing import Any
 from slurmkit.core import catalog
 from slurmkit.core.checkpoints import Checkpoint, Store
 from slurmkit.core.errors import CheckpointError, SlurmkitError, UsageError
+from slurmkit.core.files import typed_path
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Entry:
 
 def find_store(reference: str | None) -> Store:
     """A run's, or that of a folder which a script was given as directory=."""
-    if reference and (path := Path(reference).expanduser().absolute()).is_dir():
+    if reference and (path := typed_path(reference).absolute()).is_dir():
         for store in (Store(path), Store(path.parent)):
             if store.path in (path, path / "checkpoints") and store.path.is_dir():
                 return store
@@ -80,7 +81,7 @@ def export(
     file_format: str = "safetensors",
 ) -> Entry:
     """Write one checkpoint's weights into a new folder, which appears only once it is whole."""
-    target = target.expanduser().resolve()
+    target = typed_path(target).resolve()
     try:
         if target.exists() and (not target.is_dir() or any(target.iterdir())):
             raise UsageError(f"--export is {target}, which is not an empty folder", "Choose a new one.")

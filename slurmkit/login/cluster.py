@@ -2,6 +2,7 @@
 
 import getpass
 import math
+import os
 import re
 import subprocess
 import time
@@ -110,8 +111,12 @@ def own_accounts() -> list[str]:
     return sorted(set(_accounting("associations", f"user={getpass.getuser()}", "format=account").split()))
 
 
-def qos_flags(name: str) -> str:
-    return _accounting("qos", f"name={name}", "format=flags")
+def qos_flags(chosen: str | None) -> str:
+    """Of the QOS that a job would get. With several defaults, any of them may be the one."""
+    if not (names := chosen or os.environ.get("SBATCH_QOS")):
+        defaults = _accounting("associations", f"user={getpass.getuser()}", "format=defaultqos")
+        names = ",".join(set(defaults.split())) or "normal"
+    return _accounting("qos", f"name={names}", "format=flags")
 
 
 @dataclass(frozen=True)

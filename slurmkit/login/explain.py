@@ -22,6 +22,7 @@ from slurmkit.core import accounting, catalog
 from slurmkit.core.accounting import Account
 from slurmkit.core.errors import SlurmkitError, UsageError, say
 from slurmkit.core.events import read_events
+from slurmkit.core.files import typed_path
 from slurmkit.core.logfile import STDIN, LogFile
 from slurmkit.core.owners import all_owners
 from slurmkit.core.rundir import AttemptDir, RunDir
@@ -47,7 +48,7 @@ class Foreign:
 
 def find(references: Sequence[str]) -> RunDir | Foreign:
     """What a command's RUN | JOB_ID | LOG... stands for."""
-    paths = [Path(reference).expanduser() for reference in references]
+    paths = [typed_path(reference) for reference in references]
     if len(paths) > 1 or (paths and _is_log(paths[0])):
         return Foreign(
             paths[0].name + ", ..." * (len(paths) > 1), [LogFile(path) for path in dict.fromkeys(paths)]

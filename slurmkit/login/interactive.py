@@ -19,6 +19,7 @@ from slurmkit.login.script import Entry, Writer, quote
 from slurmkit.login.status import last_owner, statuses
 
 SHELL_TIME_S = 3600
+_BATCH_ONLY = ("output", "error", "input", "open-mode", "requeue", "no-requeue", "export", "export-file")
 _STACKS_PATIENCE_S = 90  # Storage may show the answer late.
 
 
@@ -65,7 +66,7 @@ def shell(settings: Settings, command: Sequence[str]) -> Launch:
     missing = {key: value for key, value in defaults.items() if key not in settings.values}
     job = preflight.fit_to_cluster(settings.under(missing, lambda key: f"the default {key}"))
     inner = _in_environment(job, Entry(), command, str(Path.cwd()), in_slurm=True)
-    request = [options.as_word(option) for option in options.resources(job)]
+    request = [options.as_word(one) for one in options.resources(job) if one[0] not in _BATCH_ONLY]
     # Slurm's interactive step takes none of the job's resources, so steps started from it get them all.
     step = ["srun", "--interactive", "--preserve-env", *_terminal()]
     return Launch(["salloc", "--job-name=interactive", *request, *step, *inner.words], inner.env)
@@ -93,7 +94,7 @@ def live(run: RunDir, needs_processes: bool = True) -> Live:
     status, owner = statuses([run])[0], last_owner(run)
     if status.state != "running" or owner is None:
         hint = (
-            "Wait until it starts." if status.state == "pending" else f"See `slurmkit logs {run.path.name}`."
+            "Wait until it starts." if status.state == "pending" else f"See `slurmkit logs {run.argument}`."
         )
         raise SlurmkitError(f"{run.path.name} is {status.state}, not running", hint)
     attempts = run.attempts()

@@ -1,9 +1,9 @@
 """Makes a draft real: the run directories, their code and models, and then the job."""
 
 import contextlib
+import getpass
 import itertools
 import os
-import re
 import shutil
 import signal
 import subprocess
@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from slurmkit.core import calls, catalog, freezing, history, owners, requests, values
+from slurmkit.core.accounting import Account, expand_log_name
 from slurmkit.core.errors import SlurmkitError, say
 from slurmkit.core.files import write_json
 from slurmkit.core.job import Job, given
@@ -94,9 +95,8 @@ def _enqueue(draft: Draft, claims: set[owners.Owner]) -> None:
         for task in draft.tasks:
             claims.add(owner := owners.Owner(f"{job_id}_{task.index}" if draft.is_array else job_id))
             owners.claim(task.run, owner)
-            marks = {"%": "%", "A": job_id, "j": job_id, "a": str(task.index), "x": draft.tasks[0].name}
-            log = re.sub(r"%(.)", lambda mark: marks.get(mark[1], mark[0]), pattern)  # noqa: B023
-            _record(task, draft, script, str(Path(log).absolute()))
+            job = Account(str(owner.job_id), "PENDING", name=draft.tasks[0].name, work_dir=str(Path.cwd()))
+            _record(task, draft, script, expand_log_name(pattern, job, getpass.getuser()))
 
 
 def _prepare(command: str, job: Job) -> None:

@@ -19,10 +19,17 @@ _LONG_BY_SHORT = {
     **{"M": "clusters", "N": "nodes", "n": "ntasks", "o": "output", "p": "partition", "q": "qos"},
     **{"t": "time", "W": "wait", "w": "nodelist", "x": "exclude", "Q": "quiet"},
 }
+_GPU_ENTRY = r"(?:^|,)(gpu(?::[\w.+-]+)?:\d+)(?=,|$)"
 _PLAIN_KEYS = ("partition", "account", "qos", "constraint", "exclude")
 _KEY_BY_OPTION = {"job-name": "name"} | {
     key.replace("_", "-"): key
     for key in (*_PLAIN_KEYS, "nodes", "time", "mem", "cpus_per_task", "gpus_per_node")
+}
+# A key, and sbatch's other ways of asking for the same thing.
+_RIVALS = {
+    "mem": {"mem-per-cpu", "mem-per-gpu"},
+    "cpus_per_task": {"cpus-per-gpu"},
+    "gpus_per_node": {"gpus", "gpus-per-task", "gpus-per-socket"},
 }
 _INSTEAD = {
     "signal": "Use --warn-before.",
@@ -78,8 +85,10 @@ def fold_raw(settings: Settings, nodes: int = 1) -> Settings:
         keys: dict[str, Any] = {}
         if name in _KEY_BY_OPTION and value is not None:
             keys = {_KEY_BY_OPTION[name]: value}
-        elif name == "gres" and re.fullmatch(r"gpu(:[\w.+-]+)?:\d+", value or ""):
-            keys = {"gpus_per_node": value, "gpu_flag": "gres"}
+        elif name == "gres" and len(gpus := re.findall(_GPU_ENTRY, value or "")) == 1:
+            keys = {"gpus_per_node": gpus[0], "gpu_flag": "gres"}
+            if others := [entry for entry in str(value).split(",") if entry != gpus[0]]:
+                kept[name] = ",".join(others)
         elif name == "gpus" and (value or "").rpartition(":")[2].isdigit():
             kind, colon, total = (value or "").rpartition(":")
             each, rest = divmod(int(total), settings.values.get("nodes", nodes))
@@ -87,8 +96,30 @@ def fold_raw(settings: Settings, nodes: int = 1) -> Settings:
         if not keys:
             kept[name] = value
         settings = settings.under(keys, lambda _: f"--{name} in {source}")  # noqa: B023 - It is called at once.
-    raw = [shlex.quote(as_word(option)) for option in kept.items()]
-    return settings.without("sbatch").under({"sbatch": raw or None}, lambda _: source)
+    return _with_raw(settings, kept.items())
+
+
+def _with_raw(settings: Settings, options: Iterable[Option]) -> Settings:
+    raw = [shlex.quote(as_word(option)) for option in options]
+    return settings.without("sbatch").under({"sbatch": raw or None}, settings.source)
+
+
+def overlay(weaker: Settings, stronger: Settings, nodes: int = 1) -> Settings:
+    """Both, with raw options folded in. Only the stronger one's way of asking for a resource counts."""
+    weaker = fold_raw(weaker)
+    stronger = fold_raw(stronger, weaker.values.get("nodes", nodes))
+    for key, rivals in _RIVALS.items():
+        if key in stronger.values or rivals & raw_of(stronger.job).keys():
+            rest = [option for option in raw_of(weaker.job).items() if option[0] not in rivals]
+            weaker = _with_raw(weaker.without(key), rest)
+    merged = weaker.under(stronger.values, stronger.source)
+    for key in ("mem", "cpus_per_task"):
+        if key in merged.values and (rivals := _RIVALS[key] & raw_of(merged.job).keys()):
+            raise UsageError(
+                f"{merged.source(key)} and --{min(rivals)} in {merged.source('sbatch')} do not go together",
+                "Leave one out.",
+            )
+    return _with_raw(merged, raw_of(merged.job).items())
 
 
 def raw_of(job: Job) -> dict[str, str | None]:
@@ -109,7 +140,7 @@ def resources(job: Job) -> list[Option]:
     elif count:
         chosen["gpus-per-node"] = job.gpus_per_node
     chosen["cpus-per-task"] = job.cpus_per_task
-    if mem_mib is not None and not raw.keys() & {"mem-per-cpu", "mem-per-gpu"}:
+    if mem_mib is not None:
         chosen["mem"] = slurm_memory(mem_mib)
     chosen["time"] = time_s and slurm_time(time_s)
     chosen |= {key: getattr(job, key) for key in _PLAIN_KEYS}

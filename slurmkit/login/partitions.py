@@ -78,7 +78,8 @@ def _try(request: Settings, partition: cluster.Partition) -> cluster.Opinion:
     job = replace(request.job, partition=partition.name)
     if partition.state != "UP":
         return cluster.Opinion(refusal=f"it is {partition.state.lower()}")
-    if error := limits.misfit(job, partition, request.source):
+    error = limits.misfit(job, partition, request.source)
+    if error and (error := limits.misfit(job, partition, request.source, cluster.qos_flags(job.qos))):
         return cluster.Opinion(refusal=error.message.partition(f"partition {partition.name} ")[2])
     wanted = options.resources(replace(job, cpus_per_task=limits.default_cpus(job, [partition])))
     return cluster.try_request(

@@ -129,7 +129,7 @@ def fit_to_cluster(settings: Settings) -> Job:
 def _that_fit(
     job: Job, chosen: Sequence[cluster.Partition], known: Sequence[cluster.Partition], source: limits.Source
 ) -> list[cluster.Partition]:
-    flags = cluster.qos_flags(job.qos) if job.qos and chosen else ""
+    flags = cluster.qos_flags(job.qos) if any(limits.misfit(job, one, source) for one in chosen) else ""
     errors = [error for one in chosen if (error := limits.misfit(job, one, source, flags))]
     if chosen and len(errors) == len(chosen):
         others = [one.name for one in known if one.nodes and not limits.misfit(job, one, source)]

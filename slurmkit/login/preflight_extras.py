@@ -9,6 +9,7 @@ from pathlib import Path
 from slurmkit.core import containers
 from slurmkit.core.errors import UsageError, say
 from slurmkit.core.job import Job
+from slurmkit.core.rundir import RunDir
 from slurmkit.core.secrets import HIDDEN, redact_shell
 from slurmkit.login.script import Task
 
@@ -16,7 +17,7 @@ from slurmkit.login.script import Task
 def check(task: Task, speak: bool) -> None:
     job, workload = task.job, task.workload
     for number, command in enumerate(workload.setup, 1):
-        _check_setup(number, command, task.run.path.name)
+        _check_setup(number, command, task.run)
     for name in workload.trackers:
         _check_tracker(name, job, speak)
     if image := workload.container:
@@ -34,12 +35,12 @@ def check(task: Task, speak: bool) -> None:
         say("warning: the job has mounts but no container, so they do nothing")
 
 
-def _check_setup(number: int, command: str, run_name: str) -> None:
+def _check_setup(number: int, command: str, run: RunDir) -> None:
     shown = " ".join(redact_shell(command).split())[:200]
     if HIDDEN in command:
         raise UsageError(
             f"setup command {number} had a secret, which was not kept: {shown}",
-            f"Give every setup command again: slurmkit resume {run_name} --setup COMMAND",
+            f"Give every setup command again: slurmkit resume {run.argument} --setup COMMAND",
         )
     parsed = subprocess.run(["bash", "-n", "-O", "extglob"], input=os.fsencode(command), capture_output=True)
     if parsed.returncode:

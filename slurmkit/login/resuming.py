@@ -50,7 +50,7 @@ def draft(
     if any(HIDDEN in word for word in command):
         raise UsageError(
             f"the run's command had a secret, which was not kept: {' '.join(command)}",
-            f"Give it again: slurmkit resume {run.path.name} -- --OPTION VALUE",
+            f"Give it again: slurmkit resume {run.argument} -- --OPTION VALUE",
         )
     if not os.access(record["cwd"], os.X_OK):
         raise SlurmkitError(f"the run was started in {record['cwd']}, which is gone", "Put that folder back.")
@@ -72,12 +72,12 @@ def _require_resumable(run: RunDir, mirror: str | None, deliberate: bool) -> Non
     status = statuses([run])[0]
     if not status.ended and last_owner(run):
         raise SlurmkitError(
-            f"{run.path.name} is {status.state}", f"To change it, first: slurmkit stop {run.path.name}"
+            f"{run.path.name} is {status.state}", f"To change it, first: slurmkit stop {run.argument}"
         )
     if status.succeeded and not deliberate:
         raise SlurmkitError(
             f"{run.path.name} has finished",
-            f"To train on, change an argument: slurmkit resume {run.path.name} -- --max-steps N. "
+            f"To train on, change an argument: slurmkit resume {run.argument} -- --max-steps N. "
             "--force runs it again as it is.",
         )
     if mirror and is_purged(run):
@@ -98,7 +98,7 @@ def _require_resumable(run: RunDir, mirror: str | None, deliberate: bool) -> Non
 
 def _recorded_keys(run: RunDir, record: Mapping[str, Any], changes: Settings) -> dict[str, Any]:
     keys = {key: value for key, value in record.get("job", {}).items() if key in READERS}
-    keys["name"] = record["name"]
+    keys["name"] = " ".join(record["name"].split())  # sbatch takes a name with a tab in it.
     env = keys["env"] = dict(keys.get("env", {}))
     for name in [name for name in env if env[name] == HIDDEN and name not in changes.values.get("env", {})]:
         if name not in os.environ:
@@ -107,17 +107,14 @@ def _recorded_keys(run: RunDir, record: Mapping[str, Any], changes: Settings) ->
             )
         env[name] = os.environ[name]
     if "gpus_per_node" in changes.values and not run.script.exists():
-        keys.pop(
-            "cpus_per_task", None
-        )  # It is what Slurm gave, and not a choice, so it scales with the GPUs.
+        # It is what Slurm gave, and not a choice, so it scales with the GPUs.
+        keys.pop("cpus_per_task", None)
     if run.attempts():
         keys.pop("after", None)
     if changes.values.keys() & _FOR_SLURM:
         keys.pop("local", None)
     # What was asked of Slurm once, as against the shape of the job.
-    once = {"hold", "begin", "dependency"} | (
-        {"mem-per-cpu", "mem-per-gpu"} if "mem" in changes.values else set()
-    )
+    once = {"hold", "begin", "dependency"}
     keys["sbatch"] = [
         entry for entry in keys.get("sbatch", ()) if not once & dict(options.parse_raw([entry])).keys()
     ]
@@ -125,10 +122,7 @@ def _recorded_keys(run: RunDir, record: Mapping[str, Any], changes: Settings) ->
 
 
 def _changed(recorded: Settings, changes: Settings, refreeze: bool) -> Settings:
-    changed = recorded.under(changes.values, changes.source).under(
-        {"freeze": refreeze or None}, lambda _: "--refreeze"
-    )
-    return options.fold_raw(changed)
+    return options.overlay(recorded, changes).under({"freeze": refreeze or None}, lambda _: "--refreeze")
 
 
 def _entry(record: Mapping[str, Any]) -> Entry:

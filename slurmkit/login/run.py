@@ -70,7 +70,7 @@ class Run:
             raise SlurmkitError(
                 f"{self.directory.name} {'is ' * (status.state != 'failed')}{status.state}: {status.note}"
                 f"{self._traceback()}",
-                f"See `slurmkit logs {self.directory}`.",
+                f"See `slurmkit logs {self._run.argument}`.",
             )
         if not calls.call_file(self._run).exists():
             return None

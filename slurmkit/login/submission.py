@@ -106,7 +106,14 @@ def draft(
     chosen |= {} if "no-requeue" in chosen else {"requeue": None}
     chosen.setdefault("open-mode", "append")
     tasks = [replace(task, job=replace(task.job, after=after or None)) for task in tasks]
-    return Draft(tasks, list(chosen.items()), entry or Entry(), parallel, refreeze)
+    made = Draft(tasks, list(chosen.items()), entry or Entry(), parallel, refreeze)
+    export = chosen.get("export") or os.environ.get("SBATCH_EXPORT") or "ALL"
+    if not fitted.local and "ALL" not in export.upper().split(",") and made.script.secrets:
+        raise UsageError(
+            "the job's secrets travel in its environment, which --export or SBATCH_EXPORT holds back",
+            "Add --sbatch=--export=ALL.",
+        )
+    return made
 
 
 def _as_it_will_run(task: Task, speak: bool) -> Workload:

@@ -3,7 +3,7 @@ import shlex
 from pathlib import Path
 
 import pytest
-from support import SLURMKIT, execute
+from support import SLURMKIT, execute, slurmkit
 
 from slurmkit.login.doctor.job import check_on_node
 from slurmkit.login.doctor.site import Place, check_site, read_site
@@ -60,3 +60,12 @@ def test_limits_and_preemption_by_qos(new_cluster):
     assert "QOS urgent" in checks["preemption"].message and "with 90 s" in checks["preemption"].message
     assert checks["requeue"].status == "warning"
     assert findings(Place(account="other"))["accounts"].fix == "Use root."
+
+
+@pytest.mark.full
+def test_a_default_qos_may_lift_the_partitions_limit(new_cluster):
+    cluster = new_cluster("AccountingStorageEnforce=limits,qos")
+    Path("t.py").touch()
+    assert "at most 04:00:00" in slurmkit("submit", "--dry-run", "-t", "9h", "t.py", expect=2).stderr
+    cluster.slurm("sacctmgr", "-i", "modify", "qos", "normal", "set", "Flags=PartitionTimeLimit")
+    assert "--time=09:00:00" in slurmkit("submit", "--dry-run", "-t", "9h", "t.py").stdout

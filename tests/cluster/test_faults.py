@@ -63,7 +63,7 @@ def test_ranks_that_would_wait_for_ever_are_ended_when_another_dies(cluster):
     assert not is_alive(survivor)
 
 
-@pytest.mark.parametrize("action", ["freeze", "skip"])
+@pytest.mark.parametrize("action", [pytest.param("freeze", marks=pytest.mark.full), "skip"])
 def test_a_hang_is_found_named_and_restarted(cluster, action):
     job_id = submit(cluster, "--hang-timeout", "45s", TRAIN, "--fault", f"5:{action}:rank=1", options="-N2")
     ends_as("COMPLETED", cluster, job_id)

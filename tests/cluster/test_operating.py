@@ -45,7 +45,14 @@ def test_stop_saves_and_resume_continues_a_templates_run_with_its_resources(clus
 def test_resume_asks_for_what_the_latest_start_by_hand_had(cluster):
     slurmkit("run", "--run-dir=run", "gate.py", "--exit=3", expect=3)
     cluster.wait_for_end(runs.submit(cluster, "gate.py", "--exit=3", options="-N2"))
-    assert "#SBATCH --nodes=2" in slurmkit("resume", "run", "--dry-run").stdout
+    script = slurmkit("resume", "run", "--dry-run").stdout
+    assert "#SBATCH --nodes=2" in script and "--exclusive" not in script
+    for options, asked in [
+        ("--gres=gpu:2 --cpus-per-gpu=3 --mem-per-gpu=2G", {"--cpus-per-task=6", "--mem-per-gpu=2048M"}),
+        ("--exclusive", {"--cpus-per-task=64", "--exclusive"}),
+    ]:
+        cluster.wait_for_end(runs.submit(cluster, "gate.py", "--exit=3", options=options))
+        assert asked <= set(slurmkit("resume", "run", "--dry-run").stdout.split())
 
 
 def test_logs_follow_a_run_from_the_queue_and_across_attempts(cluster):
@@ -95,7 +102,7 @@ def test_a_full_cluster_is_explained_and_a_pending_run_can_be_stopped(cluster, m
 
 
 def test_a_shell_on_two_nodes_has_the_jobs_environment_and_can_run(cluster):
-    Path("slurmkit.toml").write_text('nodes = 4\n[env]\nNCCL_DEBUG = "WARN"')
+    Path("slurmkit.toml").write_text('nodes = 4\nsbatch = ["-o x.log"]\n[env]\nNCCL_DEBUG = "WARN"')
     Path(".bashrc").write_text("PATH=/usr/bin:/bin PS1='ready> '")
     with Terminal("shell", "-N2") as terminal:
         terminal.shows("ready> ")

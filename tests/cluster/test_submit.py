@@ -37,6 +37,7 @@ def test_a_job_gets_its_resources_and_its_secrets_stay_out_of_the_run(cluster):
     variables = ["--env", "TEXT=$HOME `x`", "--env", f"WANDB_API_KEY={token}", "--run-dir", "r %j"]
     script = ["gate.py", "--show", "TEXT", "--hf-token", token, "--exit", "7"]
     env = os.environ | {"SBATCH_TIMELIMIT": "5"}
+    assert "holds back" in slurmkit("submit", "--sbatch=--export=NONE", *script, expect=2).stderr
     done = sent(*request, *variables, "--results-file", "out.json", *script, expect=7, env=env)
 
     job = cluster.show(done["job_id"])

@@ -59,6 +59,7 @@ def test_damage_is_found_and_nothing_is_changed(store):
         ("--step 3", 2, "It has steps 2, 10, 30"),
         ("--dtype float16", 2, "--dtype needs --export"),
         ("--format tensorizer", 2, "--format needs --export"),
+        ("--push --verify", 2, "--push checks what it sends"),
         ("--push --pull", 2, "Choose one of"),
         ("--from s3://bucket/run", 2, "--from needs --pull"),
         ("--export .", 2, "not an empty folder"),

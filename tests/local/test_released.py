@@ -3,8 +3,11 @@
 import json
 from pathlib import Path
 
+import pytest
 from support import interface, released_run, slurmkit
 from support.runs import results, saved_steps, status, story
+
+from slurmkit import Run, SlurmkitError
 
 
 def test_the_public_interface_is_pinned():
@@ -22,6 +25,15 @@ def test_a_format_1_run_opens():
     assert "rank 1" in slurmkit("diagnose", "run", "--attempt=1", expect=1).stdout
     assert "step 3" in slurmkit("logs", "run", "--rank=0").stdout
     slurmkit("checkpoints", "run", "--verify")
+
+
+def test_what_python_calls_return():
+    run = Run(released_run.copy_to(Path.cwd()))
+    assert (run.status().ended, run.status().succeeded) == (True, False)
+    assert run.report().as_json()["step"] == 13 and "cause" in run.diagnose().as_json()
+    with pytest.raises(SlurmkitError) as refusal:
+        Run("absent")
+    assert "absent" in refusal.value.message and refusal.value.hint
 
 
 def test_a_format_1_run_resumes_bit_for_bit():

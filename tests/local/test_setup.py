@@ -1,5 +1,6 @@
 """`setup` commands, with real processes and signals."""
 
+import shutil
 import signal
 from pathlib import Path
 
@@ -19,10 +20,11 @@ def test_commands_run_once_for_all_ranks_and_their_variables_carry():
 def test_a_failure_names_the_command_and_secrets_are_not_kept():
     setup = (
         "--setup=echo no luck",
-        "--setup=MY_TOKEN=hunter2 sh -c 'exit 7'; echo on >past",
+        "--setup=MY_TOKEN=hunter2 sh -c 'exit 7' | cat; echo on >past",
         "--setup=touch past",
     )
-    slurmkit("submit", "--local", "--run-dir=run", *setup, GATE, expect=7)
+    Path("job.toml").write_text('setup = ["wandb login hunter2abc"]\nkubernetes.secrets.A = "hunter2"')
+    slurmkit("submit", "-f", "job.toml", "--local", "--run-dir=run", *setup, shutil.copy(GATE, "."), expect=7)
     assert runs.story() == ["crashed fail"]
     diagnosis = slurmkit("diagnose", "run", expect=1).stdout
     assert diagnosis.startswith("setup:") and "no luck" in diagnosis

@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -313,3 +315,20 @@ def test_sbatch_without_a_cluster_is_not_waited_for():
     refused = slurmkit("submit", "job.py", expect=None)
     assert refused.returncode != 0
     assert "Finding out whether" not in refused.stderr
+
+
+def test_a_command_in_a_message_acts_on_the_run_that_it_is_about():
+    Path("t.py").write_text("")
+    for folder in ("first $(x)", "second"):
+        slurmkit("submit", "--local", f"--run-dir={folder}/run", "t.py")
+    offered = re.search(r"slurmkit (resume .*) -- ", slurmkit("resume", "first $(x)/run", expect=1).stderr)
+    drafted = slurmkit(*shlex.split(offered[1]), "--force", "--dry-run", "--json").stdout
+    assert json.loads(drafted)["run_dir"] == str(Path("first $(x)/run").absolute())
+
+
+def test_an_array_of_one_is_still_an_array():
+    Path("t.py").write_text("")
+    array = ("submit", "--local", "--json", "--array=0")
+    assert len(json.loads(slurmkit(*array, "--results-file=out.json", "t.py").stdout)["runs"]) == 1
+    assert isinstance(json.loads(Path("out.json").read_text()), list)
+    assert len(json.loads(slurmkit(*array, "--dry-run", "t.py").stdout)["runs"]) == 1

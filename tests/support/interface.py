@@ -3,22 +3,35 @@
 import dataclasses
 import inspect
 import json
+import os
 import tempfile
 from pathlib import Path
 
 import click
 
 import slurmkit
-from slurmkit.analysis.bottleneck import Verdict
+from slurmkit.analysis.bottleneck import NodeSample, Verdict
+from slurmkit.analysis.check.results import Certificate, NodeVerdict, Trial
 from slurmkit.core.job import READERS
 from slurmkit.login.doctor.checks import Check
+from slurmkit.login.mirror import Sync
 from slurmkit.login.partitions import Summary
 from slurmkit.login.prefetch.api import Fetched
 from support import REPO, SLURMKIT, execute, reference, released_run
 
 FILE = REPO / "tests/released/interface.txt"
 # The JSON of commands that need a cluster or the hub is these classes' fields.
-RECORDS = {"doctor": Check, "partitions": Summary, "prefetch": Fetched, "top": Verdict}
+RECORDS = {
+    "check": Certificate,
+    "check nodes": NodeVerdict,
+    "check groups": Trial,
+    "checkpoints --push": Sync,
+    "doctor": Check,
+    "partitions": Summary,
+    "prefetch": Fetched,
+    "top": Verdict,
+    "top nodes": NodeSample,
+}
 
 
 def _parameters(name, function):
@@ -67,14 +80,21 @@ def _json():
     with tempfile.TemporaryDirectory() as folder:
         run = released_run.copy_to(Path(folder))
         Path(folder, "bad.sh").write_text("#!/bin/bash\nsrun torchrun --master_port 29500 train.py\n")
+        Path(folder, "empty.py").touch()
+        sealed = os.environ | {"XDG_STATE_HOME": folder, "SLURM_CONF": os.devnull}
         for line in (
             *([name, run] for name in ("status", "report", "checkpoints")),
             ["diagnose", run, "--attempt=1"],
             ["clean", run, "--dry-run"],
             ["lint", "bad.sh"],
             ["submit", "--local", "--dry-run", "train.py"],
+            ["submit", "--local", "--array=0", "--smoke-first", "empty.py"],
+            ["resume", run, "--local", "--dry-run"],
+            ["stop", run],
         ):
-            printed = execute(SLURMKIT, line[0], "--json", *line[1:], cwd=folder, expect=None).stdout
+            printed = execute(
+                SLURMKIT, line[0], "--json", *line[1:], cwd=folder, env=sealed, expect=None
+            ).stdout
             yield from (f"json {line[0]} {key}" for key in _keys(json.loads(printed)))
 
 

@@ -151,6 +151,8 @@ def test_what_pyxis_is_told(monkeypatch, tmp_path):
     carried = json.loads(env["SLURMKIT_CARRIED"])
     assert (carried["NCCL_DEBUG"], carried["PYTHONPATH"]) == ("INFO", "src")
     assert env["NVIDIA_VISIBLE_DEVICES"] == "all" and "PYTHONPATH" not in env
+    of_settings = entrance.environment({"CUDA_HOME": "/cuda", "SLURMKIT_SETTLED_ENV": "A CUDA_HOME"})
+    assert json.loads(of_settings["SLURMKIT_CARRIED"])["CUDA_HOME"] == "/cuda"
 
     other = Entrance(replace(workload, container="image.sif"), run)
     assert "--nv" in other.python(["srun"])

@@ -114,6 +114,7 @@ def test_secrets_go_by_reference():
         ({"setup": "export HF_TOKEN=swordfish"}, "holds a secret"),
         ({"prefetch": "/models/one"}, "local path"),
         ({"prefetch": "org/m", "env": {"HF_HOME": "/tmp/hf"}}, "would be lost"),
+        ({"mirror": "file:///backup"}, "not on a writable claim"),
         ({"env": {"SLURMKIT_POD_JOB": "x"}}, "slurmkit's own"),
         ({"kubernetes": {"storageclass": "x"}}, "Did you mean 'storage_class'"),
         ({"kubernetes": {"nodes": 2}}, "Move it above"),

@@ -187,3 +187,35 @@ def test_offload_beyond_the_memory_is_warned_of(keys, warns, capsys):
     configs = {"ds.json": {"zero_optimization": {"offload_optimizer": {"device": "cpu"}}}}
     preflight_deepspeed.warn_of_offload(Workload(("t.py", "--model=model")), Job(**keys), configs, {})
     assert ("about 84.0 GB" in capsys.readouterr().err) == warns
+
+
+@pytest.mark.parametrize(
+    ("weaker", "stronger", "asked"),
+    [
+        ({"sbatch": "--mem-per-cpu=2G --exclusive"}, {"mem": "9G"}, "--mem=9G --exclusive"),
+        ({"mem": "9G"}, {"sbatch": "--mem-per-gpu=2G"}, "--mem-per-gpu=2G"),
+        ({"cpus_per_task": 8}, {"sbatch": "--cpus-per-gpu=6"}, "--cpus-per-gpu=6"),
+        ({"gpus_per_node": 8}, {"sbatch": "--gres=nvme:1,gpu:2"}, "--gres=gpu:2,nvme:1"),
+        ({"gpus_per_node": 8, "nodes": 2}, {"sbatch": "-G3"}, "--gpus=3"),
+        ({"nodes": 2}, {"sbatch": "-G4"}, "--gpus=4"),
+        ({"sbatch": "--gpus-per-task=1"}, {"gpus_per_node": 2}, "--gpus-per-node=2"),
+    ],
+)
+def test_the_stronger_way_of_asking_for_a_resource_is_the_only_one(weaker, stronger, asked):
+    merged = options.overlay(*(Settings().with_job(Job(**keys)) for keys in (weaker, stronger)))
+    assert " ".join(map(options.as_word, options.resources(merged.job)[2:])) == asked
+
+
+def test_two_ways_of_asking_in_one_place_are_refused():
+    with pytest.raises(UsageError, match=r"mem in Job.* and --mem-per-cpu"):
+        options.overlay(Settings(), Settings().with_job(Job(mem="9G", sbatch="--mem-per-cpu=2G")))
+
+
+def test_a_variable_that_extends_itself_is_refused():
+    with pytest.raises(UsageError, match=r"has \$PATH"):
+        Job(env={"PATH": "/opt/bin:${PATH}"})
+    assert Job(env={"A": "$AB $(A)"}).env == {"A": "$AB $(A)"}
+
+
+def test_a_file_name_cannot_end_a_directive():
+    assert Workload(("x\n$(id)\t.py",)).default_name == "x-$(id)-"

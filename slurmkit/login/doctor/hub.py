@@ -2,13 +2,14 @@
 
 import http.client
 import os
+import shlex
 import stat
 import urllib.error
 import urllib.request
 from pathlib import Path
 
 from slurmkit.core import hub
-from slurmkit.core.files import read_json
+from slurmkit.core.files import read_json, typed_path
 from slurmkit.core.secrets import redact_text
 from slurmkit.login.doctor.checks import Check, ok, warning
 
@@ -42,7 +43,7 @@ def _token(token: str, path: Path, status: int | None) -> Check:
         Path.home() / ".cache/huggingface/token",
     )
     if not token and usual.is_file() and usual != path:
-        fix = f"export HF_TOKEN_PATH={usual}, or move the cache with the setting hub_cache instead."
+        fix = f"export HF_TOKEN_PATH={shlex.quote(str(usual))}, or move only the cache, with hub_cache."
         return warning("token", f"moving HF_HOME logged you out: your token is in {usual}, not {path}", fix)
     if not token:
         return ok("token", "none: public repositories work, and gated ones need `hf auth login`")
@@ -51,12 +52,12 @@ def _token(token: str, path: Path, status: int | None) -> Check:
             "token", f"the hub refuses the token in {source}", "Run `hf auth login` with a new one."
         )
     if source != "HF_TOKEN" and _is_public(path):
-        return warning("token", f"every user can read {path}", f"chmod 600 {path}")
+        return warning("token", f"every user can read {path}", f"chmod 600 {shlex.quote(str(path))}")
     return ok("token", f"in {source}, {'and the hub accepts it' if status == 200 else 'not verified'}")
 
 
 def check_hub(patience_s: float) -> list[Check]:
-    path = Path(os.environ.get("HF_TOKEN_PATH") or hub.hf_home(os.environ) / "token").expanduser()
+    path = typed_path(os.environ.get("HF_TOKEN_PATH") or hub.hf_home(os.environ) / "token")
     token = (
         os.environ.get("HF_TOKEN") or (path.read_text(errors="replace") if path.is_file() else "")
     ).strip()

@@ -61,6 +61,11 @@ def plan(job: Job, options: Options) -> Plan:
     _check(job)
     name = object_name(job.name or workload_of(job).default_name)
     options = _with_room_for_runs(job, options, name)
+    if (job.mirror or "").startswith("file://") and not _writable(options, str(job.mirror)[len("file://") :]):
+        raise UsageError(
+            f"the mirror {job.mirror} is not on a writable claim, so it would be lost with the pod",
+            "Mount one there with kubernetes.claims, or use s3://.",
+        )
     lost = [key for key in _FOLDERS if (path := getattr(job, key)) and not _writable(options, path)]
     job = _with_folders(replace(job, **dict.fromkeys(lost)), options, name)
     gpus, run_dir = gpus_of(job)[1], str(job.run_dir)

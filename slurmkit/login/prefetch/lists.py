@@ -2,10 +2,9 @@
 
 import re
 import sys
-from pathlib import Path
 
 from slurmkit.core.errors import UsageError
-from slurmkit.core.files import decode_text
+from slurmkit.core.files import decode_text, typed_path
 from slurmkit.core.repos import Repo, parse_repo
 
 _LARGEST_BYTES = 1_000_000
@@ -25,7 +24,7 @@ def parse_list(text: str, source: str) -> list[Repo]:
 
 def read_list(name: str) -> list[Repo]:
     try:
-        with sys.stdin.buffer if name == "-" else Path(name).expanduser().open("rb") as file:
+        with sys.stdin.buffer if name == "-" else typed_path(name).open("rb") as file:
             content = file.read(_LARGEST_BYTES + 1)
     except OSError as error:
         raise UsageError(
