@@ -25,7 +25,8 @@ def arrived(count=1):
 
 
 def everything_in(folder):
-    return b"".join(path.read_bytes() for path in Path(folder).rglob("*") if path.is_file())
+    files = (path for path in Path(folder).rglob("*") if path.is_file() and not path.is_symlink())
+    return b"".join(path.read_bytes() for path in files)
 
 
 class Terminal:
