@@ -91,7 +91,7 @@ def race(contender, delay_s):
     try:
         with tempfile.TemporaryDirectory() as folder:
             os.chdir(folder)
-            os.environ.update(SLURM_CONF=cluster.conf, XDG_STATE_HOME=folder, OMP_NUM_THREADS="1")
+            os.environ.update(SLURM_CONF=cluster.conf, XDG_STATE_HOME=f"{folder}/state", OMP_NUM_THREADS="1")
             began, warn = time.time(), contender(cluster)
             for step, kind in [*SCHEDULE.items(), (STEPS, "end")]:
                 wait_for(lambda step=step: last_step() >= step, f"step {step} of {contender.__name__}", 900)

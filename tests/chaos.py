@@ -139,7 +139,7 @@ def main():
     schedule = (FAULTS * 2 + chance.choices(FAULTS[:7], k=args.faults))[: args.faults]
     chance.shuffle(schedule)
     cluster, began = Cluster(), time.monotonic()
-    os.environ.update(SLURM_CONF=cluster.conf, XDG_STATE_HOME=folder, OMP_NUM_THREADS="1")
+    os.environ.update(SLURM_CONF=cluster.conf, XDG_STATE_HOME=f"{folder}/state", OMP_NUM_THREADS="1")
     try:
         chaos = Chaos(cluster, args.seed)
         for number, fault in enumerate(schedule, start=1):
