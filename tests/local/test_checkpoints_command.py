@@ -108,6 +108,8 @@ def test_tensorizer_loads_an_export_into_a_hugging_face_model():
     assert model.dtype == torch.bfloat16
     with TensorDeserializer("out/model.tensors", device="cpu", verify_hash=True) as weights:
         weights.load_into_module(model)
+    assert torch.equal(model.lm_head.weight, model.model.embed_tokens.weight)
+    model.tie_weights()
     assert tiny.same_bits(tiny.weights_of(model), {name: value.bfloat16() for name, value in trained.items()})
     assert model(torch.tensor([[1, 2, 3]])).logits.isfinite().all()
 
