@@ -149,7 +149,7 @@ def test_deepspeed_trains_through_an_outage_and_resumes_bit_for_bit(minio):
     assert "--pull" in said and len(events("restore")) == 1
     minio.start()
     slurmkit("run", "--run-dir", "run", *command)
-    assert [event["step"] for event in events("restore")] == [0, 5]
+    assert [event["step"] for event in events("restore")] == [0, events("pause")[0]["step"]]
     assert results() == undisturbed(2, *script)
     written = b"".join(path.read_bytes() for path in Path().rglob("*") if path.is_file())
     assert SECRET.encode() not in written and KEY_ID.encode() not in written
