@@ -6,7 +6,7 @@ import signal
 import socket
 import threading
 import time
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 
 from slurmkit.compute.allocation import Step
 from slurmkit.compute.channel import Message
@@ -24,6 +24,7 @@ from slurmkit.core.workload import Workload
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
 _EXIT_BY_ACTION: dict[str, int] = {Action.FAIL: 1, Action.STOP: 75}
 _CONNECT_S = 3
+_LOOK_S = 10
 _AGENT_LEAVES_S = 70  # It spends up to a minute on ranks that will not die.
 
 
@@ -32,6 +33,7 @@ class Relay:
         self.pod, self.run_dir, self.workload = pod, run, workload
         self.inbox: SimpleQueue[Message] = SimpleQueue()
         self.evicted = False
+        self._followed_claim = self._next_look = 0.0
         for number in _SIGNALS:
             signal.signal(number, self._on_signal)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
@@ -74,6 +76,7 @@ class Relay:
             if not (beacon := read_beacon(self.run_dir)) or not beacon.fresh or not beacon.port:
                 return None
             wire = Wire(socket.create_connection((beacon.ip, beacon.port), _CONNECT_S))
+            self._followed_claim = beacon.claimed_at
         except OSError:
             return None
         about = {"job": self.pod.job, "name": self.pod.name, "machine": self.pod.machine}
@@ -87,7 +90,7 @@ class Relay:
         self.inbox = inbox = SimpleQueue[Message]()
         threading.Thread(target=_read_orders, args=(wire, inbox), daemon=True).start()
         fleet: Fleet | None = None
-        while (fleet or not self.evicted) and (message := inbox.get())["kind"] != "hung-up":
+        while (fleet or not self.evicted) and (message := self._next_message())["kind"] != "hung-up":
             if message["kind"] == "own-signal":
                 if fleet:
                     wire.send({"kind": "signal", "number": message["number"]})
@@ -104,6 +107,17 @@ class Relay:
             fleet.close(_AGENT_LEAVES_S)
         else:
             time.sleep(0.5)  # Pod 0 may have turned this pod away.
+
+    def _next_message(self) -> Message:
+        """A pod 0 that is frozen never hangs up, so the beacon has to tell that it was replaced."""
+        while True:
+            if time.monotonic() >= self._next_look:
+                self._next_look = time.monotonic() + _LOOK_S
+                with contextlib.suppress(OSError):
+                    if (beacon := read_beacon(self.run_dir)) and beacon.claimed_at > self._followed_claim:
+                        return {"kind": "hung-up"}
+            with contextlib.suppress(Empty):
+                return self.inbox.get(timeout=_LOOK_S)
 
 
 def _read_orders(wire: Wire, inbox: SimpleQueue[Message]) -> None:
