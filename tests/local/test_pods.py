@@ -262,4 +262,4 @@ def test_setup_trackers_and_the_mirror_carry_over():
         assert pods.wait(0, 1) == [0, 0]
     assert Path("setups").read_text() == "up\nup\n"
     assert list(Path(RUN).rglob("*tfevents*"))
-    assert list(Path("bucket").rglob("step-8/manifest.json"))
+    assert list(Path("bucket").rglob("step-8-*/manifest.json"))

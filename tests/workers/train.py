@@ -122,6 +122,9 @@ def with_deepspeed():
         config["zero_force_ds_cpu_optimizer"] = False
     model = network()
     engine, *_ = deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)
+    if args.bf16 and not torch.cuda.is_available():  # The CPU's batch norm cannot mix precisions.
+        for name in ("running_mean", "running_var"):
+            setattr(model[1], name, getattr(model[1], name).bfloat16())
 
     def step(_):
         for _ in range(2):
