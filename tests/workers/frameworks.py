@@ -18,6 +18,16 @@ sys.path.append(str(Path(__file__).parents[1]))
 from support import tiny
 
 
+@functools.cache
+def share_data_without_gpus():
+    """Under DeepSpeed on CPUs, Accelerate finds no backend, and so gives every rank all of the data."""
+    from accelerate import PartialState
+
+    find = PartialState._prepare_backend
+    if not torch.cuda.is_available():
+        PartialState._prepare_backend = lambda *arguments: ("gloo", find(*arguments)[1])
+
+
 def train(name, faults=(), crash=None, model="net", dropout=0.2, **options):
     def on_step(step):
         strike(faults, step)
@@ -26,6 +36,7 @@ def train(name, faults=(), crash=None, model="net", dropout=0.2, **options):
 
     framework = options.pop("with")
     if framework == "trainer" and "zero" in options:
+        share_data_without_gpus()
         options["deepspeed"] = tiny.deepspeed_config(options.pop("zero")) | dict.fromkeys(
             ["gradient_accumulation_steps", "gradient_clipping"], "auto"
         )
