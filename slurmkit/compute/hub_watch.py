@@ -144,6 +144,8 @@ class Watch:
             settled = constants.HF_HUB_OFFLINE or hub.pinned(self.run_dir, repo)
             commit = self.commit(cache, repo) if settled else None
             resolves = function.__name__ == "resolve_revision"
+            if constants.HF_HUB_OFFLINE and function.__name__ == "snapshot_download":
+                kwargs["local_files_only"] = True  # Given a commit, version 1.31 asks for its listing anyway.
             try:
                 result = function(*args, **kwargs | ({"revision": commit} if commit and not resolves else {}))
             except errors.LocalEntryNotFoundError:
