@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from slurmkit.core.errors import SlurmkitError
+from slurmkit.train.devices import storage_of
 
 
 class Disturbed(SlurmkitError):
@@ -70,6 +71,5 @@ class Overlap:
 
 
 def _address(tensor: torch.Tensor) -> int:
-    tensor = getattr(tensor, "_local_tensor", tensor)  # Of a DTensor.
-    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-    return tensor.untyped_storage().data_ptr() if plain else 0
+    storage = storage_of(tensor)
+    return 0 if storage is None else storage.data_ptr()

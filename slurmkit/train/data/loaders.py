@@ -6,6 +6,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from slurmkit.core.errors import UsageError
+from slurmkit.train.class_names import is_a
 from slurmkit.train.data.loader_position import LoaderPosition, batch_size_of, sampler_of, splits_batches
 from slurmkit.train.data.prepared_loaders import check_prepared
 from slurmkit.train.peers import rank_and_world_size
@@ -13,7 +14,7 @@ from slurmkit.train.peers import rank_and_world_size
 
 def as_loader(source: Any) -> DataLoader[Any] | None:
     """DeepSpeed's loader is no DataLoader: for each epoch it makes one like this."""
-    if not any(kind.__name__ == "DeepSpeedDataLoader" for kind in type(source).__mro__):
+    if not is_a(source, "DeepSpeedDataLoader"):
         return source if isinstance(source, DataLoader) else None
     if source.curriculum_learning_enabled:
         raise UsageError(

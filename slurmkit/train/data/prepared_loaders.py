@@ -5,6 +5,7 @@ from typing import Any
 from slurmkit.core.errors import UsageError
 from slurmkit.core.patches.patching import require
 from slurmkit.core.patches.table import ACCELERATE_LOADER
+from slurmkit.train.class_names import is_a
 
 
 def is_prepared(loader: Any) -> bool:
@@ -17,7 +18,7 @@ def base_of(loader: Any) -> Any:
 
 def is_dispatched(loader: Any) -> bool:
     """Whether rank 0 reads for all, so that the base loader's batches are not this rank's."""
-    return type(loader).__name__ == "DataLoaderDispatcher"
+    return is_a(loader, "DataLoaderDispatcher")
 
 
 def check_prepared(loader: Any) -> None:

@@ -20,6 +20,7 @@ from slurmkit.train.checkpoint.rank_state import RankState
 from slurmkit.train.checkpoint.training_state import TrainingState
 from slurmkit.train.checkpoint.weights.ddp import BucketOrder
 from slurmkit.train.checkpoint.weights.replicas import Replicas
+from slurmkit.train.class_names import is_a
 from slurmkit.train.data.loader_position import LoaderPosition, has_live_workers, is_stateful, warn_inexact
 from slurmkit.train.frameworks.base import CallbackOptions, FrameworkSession
 from slurmkit.train.frameworks.lightning_state import (
@@ -124,7 +125,7 @@ class _Progress:
 def _obstacle_to_resizing(trainer: Any) -> str | None:
     if uses(trainer, "DeepSpeedStrategy"):
         return "slurmkit cannot reshard Lightning's DeepSpeed checkpoints"
-    scheduled = any(type(one).__name__ == "GradientAccumulationScheduler" for one in trainer.callbacks)
+    scheduled = any(is_a(one, "GradientAccumulationScheduler") for one in trainer.callbacks)
     if scheduled or not trainer.lightning_module.automatic_optimization:
         return "the script controls its own gradient accumulation"
     return None

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from slurmkit.core.patches.patching import require, wrapping
 from slurmkit.core.patches.table import LIGHTNING_SUMS
+from slurmkit.train.class_names import class_names, is_a
 from slurmkit.train.data.loader_position import tell, warn_inexact
 from slurmkit.train.state.parts import Parts
 from slurmkit.train.state.variables import pack, unpack
@@ -29,23 +30,19 @@ def parts_of(trainer: Any, extra: Mapping[str, Any]) -> Parts:
     return Parts(trainer.lightning_module, named, extra, engine)
 
 
-def _kinds(callback: Any) -> set[str]:
-    """By name, as Lightning comes under two."""
-    return {kind.__name__ for kind in type(callback).__mro__}
-
-
 def reopen_epoch(trainer: Any) -> None:
     """In mid-epoch Lightning skips `on_train_epoch_start`, where two of its callbacks set things up."""
     for callback in trainer.callbacks:
-        if "GradientAccumulationScheduler" in _kinds(callback):
+        if is_a(callback, "GradientAccumulationScheduler"):
             callback.on_train_epoch_start(trainer)
-        if "StochasticWeightAveraging" in _kinds(callback) and trainer.current_epoch >= callback.swa_start:
+        if is_a(callback, "StochasticWeightAveraging") and trainer.current_epoch >= callback.swa_start:
             warn_inexact("StochasticWeightAveraging gets its scheduler back only at the next epoch")
 
 
 def scores_of(trainer: Any) -> torch.Tensor:
     """Lightning saves rank 0's, but each rank votes by its own if a metric is logged without `sync_dist`."""
-    states = {one.state_key: one.state_dict() for one in trainer.callbacks if _kinds(one) & _MENDS.keys()}
+    scoring = (one for one in trainer.callbacks if class_names(one) & _MENDS.keys())
+    states = {one.state_key: one.state_dict() for one in scoring}
     return pack(tree_map_only(torch.Tensor, torch.Tensor.cpu, states))
 
 
@@ -59,7 +56,7 @@ def mending_callbacks(trainer: Any, scores: torch.Tensor | None) -> Iterator[Non
 
     with contextlib.ExitStack() as stack:
         for callback in trainer.callbacks:
-            for name in _kinds(callback) & _MENDS.keys():
+            for name in class_names(callback) & _MENDS.keys():
                 stack.enter_context(
                     wrapping(callback, load_state_dict=functools.partial(load, name, callback))
                 )

@@ -27,6 +27,7 @@ from slurmkit.train.checkpoint.rank_state import RankState
 from slurmkit.train.checkpoint.training_state import TrainingState
 from slurmkit.train.checkpoint.weights.adapter import Adapter
 from slurmkit.train.checkpoint.weights.select import weights_of
+from slurmkit.train.class_names import is_a
 from slurmkit.train.data.loader_position import LoaderPosition, warn_inexact
 from slurmkit.train.data.prepared_loaders import base_of
 from slurmkit.train.frameworks.base import CallbackOptions, FrameworkSession
@@ -233,7 +234,7 @@ class _Training(FrameworkSession):
         if weights.kind == "torch" and is_peft(module):
             weights.module = Adapter(module, optimizer)
         parts = {"scheduler": trainer.lr_scheduler, "scaler": trainer.accelerator.scaler}
-        if type(trainer.lr_scheduler).__name__ == "DeepSpeedSchedulerWrapper":  # The engine saves it.
+        if is_a(trainer.lr_scheduler, "DeepSpeedSchedulerWrapper"):  # The engine saves it.
             del parts["scheduler"]
         extra = {f"Trainer's {name}": part for name, part in parts.items() if part is not None}
         named = {"the optimizer": optimizer, "the scheduler": parts.get("scheduler")}

@@ -7,9 +7,10 @@ from typing import Any
 from slurmkit.core.errors import UsageError
 from slurmkit.core.patches.patching import require
 from slurmkit.core.patches.table import ACCELERATE
+from slurmkit.train.class_names import is_a
 from slurmkit.train.data.prepared_loaders import is_prepared
 from slurmkit.train.session.node_range import require_resizable
-from slurmkit.train.state.parts import is_a, unwrapped
+from slurmkit.train.state.parts import unwrapped
 
 
 class Prepared:

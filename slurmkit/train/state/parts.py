@@ -5,12 +5,8 @@ from typing import Any
 
 import torch
 
+from slurmkit.train.class_names import is_a
 from slurmkit.train.state.plain_values import is_scheduler
-
-
-def is_a(part: Any, class_name: str) -> bool:
-    """By name, as its library need not be installed."""
-    return any(kind.__name__ == class_name for kind in type(part).__mro__)
 
 
 def unwrapped(part: Any) -> Any:

@@ -9,6 +9,8 @@ import pytest
 from support.runs import saved_steps
 
 from slurmkit.core.errors import CheckpointError, UsageError
+from slurmkit.core.runs.accumulation import Size
+from slurmkit.core.runs.sizing import Sizing
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 PERSISTENT = {"num_workers": 1, "persistent_workers": True}
@@ -187,3 +189,14 @@ def test_lost_checkpoints_and_second_trainings_are_refused(tiny, new_process, fr
 def test_trainer_arguments_that_break_a_resume_are_refused(tiny):
     with pytest.raises(UsageError, match="ignore_data_skip=True"):
         tiny.with_trainer("run", pytest.fail, ignore_data_skip=True)
+
+
+def test_a_range_of_nodes_is_refused_under_a_subclass_of_lightnings_accumulation_schedule(tiny, monkeypatch):
+    from lightning.pytorch.callbacks import GradientAccumulationScheduler
+
+    class Ramp(GradientAccumulationScheduler):
+        pass
+
+    monkeypatch.setattr("slurmkit.train.session.node_range.current_size", lambda: Size(2, Sizing(1, 2, 2)))
+    with pytest.raises(UsageError, match="controls its own gradient accumulation"):
+        tiny.with_lightning("run", pytest.fail, callbacks=[Ramp({0: 2})], accumulate_grad_batches=1)

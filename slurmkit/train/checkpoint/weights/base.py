@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import torch
 
 from slurmkit.train.checkpoint.snapshot import Snapshot
+from slurmkit.train.devices import storage_of
 
 Getters = Mapping[str, Callable[[], Any]]  # Each returns a state, under the name that messages give it.
 
@@ -61,9 +62,7 @@ def bytes_held(module: torch.nn.Module | None, optimizer: Any) -> int:
     tensors: list[Any] = [*module.parameters(), *module.buffers()] if module else []
     for parameter, state in getattr(optimizer, "state", {}).items():
         tensors += [parameter, *state.values()]
-    tensors = [getattr(value, "_local_tensor", value) for value in tensors]  # Of a DTensor.
-    plain = (value for value in tensors if type(value) in (torch.Tensor, torch.nn.Parameter))
-    storages = (value.untyped_storage() for value in plain if value.layout == torch.strided)
+    storages = (storage for storage in map(storage_of, tensors) if storage is not None)
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
