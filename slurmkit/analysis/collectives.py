@@ -81,8 +81,7 @@ def entered_another(records: Mapping[int, Record]) -> Verdict | None:
 
 def deadlocked(records: Mapping[int, Record], between_steps: Collection[int]) -> Verdict | None:
     """The minority, where every rank waits in a collective that another, also waiting, has not entered."""
-    calls = {call for record in records.values() for call in record.waits_in}
-    blocked = {call for call in calls if any(record.is_missing_from(call) for record in records.values())}
+    blocked = _left_out(records)
     # Ranks in one group are on one side, even if some have got further than others.
     newest_first = sorted(blocked, key=lambda call: call.number or 0, reverse=True)
     oldest = {(call.backend, call.group): call for call in newest_first}
@@ -102,14 +101,16 @@ def none_can_end(records: Mapping[int, Record], between_steps: Collection[int]) 
     """
     calls = {call for record in records.values() for call in record.waits_in if call.number is not None}
     versions = Counter((call.backend, call.group, call.number) for call in calls)
-    blocked = {
-        call
-        for call in calls
-        if versions[call.backend, call.group, call.number] > 1
-        or any(record.is_missing_from(call) for record in records.values())
-    }
+    made_otherwise = {call for call in calls if versions[call.backend, call.group, call.number] > 1}
+    blocked = _left_out(records) | made_otherwise
     in_step = [record for rank, record in records.items() if rank not in between_steps]
     return bool(in_step) and all(record.pending and blocked.issuperset(record.waits_in) for record in in_step)
+
+
+def _left_out(records: Mapping[int, Record]) -> set[Call]:
+    """The calls that one rank waits in and another has not entered."""
+    calls = {call for record in records.values() for call in record.waits_in}
+    return {call for call in calls if any(record.is_missing_from(call) for record in records.values())}
 
 
 def _minority(ranks_by_call: Mapping[Call, list[int]], between_steps: Collection[int]) -> Verdict:

@@ -54,8 +54,8 @@ def group(dumps_by_node: Mapping[str, Mapping[str, Any]]) -> list[Group]:
 def judge(dumps_by_node: Mapping[str, Mapping[str, Any]], complete: bool = True) -> Verdict:
     """Who holds up the job. Unless the dumps are `complete`, being in a minority means nothing."""
     groups = group(dumps_by_node)
-    seen = {int(rank): one for ranks in dumps_by_node.values() for rank, one in ranks.items()}
-    records = {rank: Record.parse(one["collectives"]) for rank, one in seen.items() if "collectives" in one}
+    seen = _by_rank(dumps_by_node)
+    records = _records(seen)
 
     def ranks_that(holds: Callable[[Group], bool]) -> frozenset[int]:
         return frozenset(rank for group in groups if holds(group) for rank in group.nodes_by_rank)
@@ -84,12 +84,18 @@ def judge(dumps_by_node: Mapping[str, Mapping[str, Any]], complete: bool = True)
 
 def is_deadlock(dumps_by_node: Mapping[str, Mapping[str, Any]]) -> bool:
     """For ranks that all wait for others: whether their records show that none of the waits can end."""
-    seen = {int(rank): one for ranks in dumps_by_node.values() for rank, one in ranks.items()}
-    if not all("collectives" in one for one in seen.values()):
-        return False
+    seen = _by_rank(dumps_by_node)
+    records = _records(seen)
     between_steps = {rank for one in group(dumps_by_node) if one.between_steps for rank in one.nodes_by_rank}
-    records = {rank: Record.parse(one["collectives"]) for rank, one in seen.items()}
-    return collectives.none_can_end(records, between_steps)
+    return len(records) == len(seen) and collectives.none_can_end(records, between_steps)
+
+
+def _by_rank(dumps_by_node: Mapping[str, Mapping[str, Any]]) -> dict[int, Any]:
+    return {int(rank): one for ranks in dumps_by_node.values() for rank, one in ranks.items()}
+
+
+def _records(seen: Mapping[int, Any]) -> dict[int, Record]:
+    return {rank: Record.parse(one["collectives"]) for rank, one in seen.items() if "collectives" in one}
 
 
 def odd_one(groups: list[Group]) -> Group | None:

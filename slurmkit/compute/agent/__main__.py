@@ -26,7 +26,7 @@ from slurmkit.compute.node.compile_cache import CompileCache, cache_key
 from slurmkit.compute.node.launchers import Layout
 from slurmkit.compute.protocol import orders, reports
 from slurmkit.compute.protocol.message import VERSION, Message
-from slurmkit.compute.protocol.wire import encode_report, read_orders, write_all
+from slurmkit.compute.protocol.wire import SUPERVISOR_GONE_S, encode_report, read_orders, write_all
 from slurmkit.core.config.workload import Workload
 from slurmkit.core.errors import NodeCannotWrite, RunUnseen, SlurmkitError, say
 from slurmkit.core.files import from_fields, read_json, write_json
@@ -39,7 +39,6 @@ HEARTBEAT_S = 1.0
 _TICK_S = 0.25
 _SUSPENDED_S = 3
 _SUPERVISOR_LATE_S = 15
-_SUPERVISOR_GONE_S = 300  # Slurm's own patience with a node. Stalled storage under the log silences srun too.
 _LATE_FOLDER_S = 10
 
 
@@ -120,7 +119,7 @@ class Agent:
         if self.attempt is None:  # srun passes on nothing until the last node has started.
             return False
         late = silent_s > scaled(_SUPERVISOR_LATE_S)
-        gone = silent_s > scaled(_SUPERVISOR_GONE_S, at_least=10 * HEARTBEAT_S)
+        gone = silent_s > scaled(SUPERVISOR_GONE_S, at_least=10 * HEARTBEAT_S)
         if gone or (late and self.attempt.has_been_ended()):
             self.orphaned = True
             processes.kill_descendants()  # At once, as the main thread may be stuck on a report.

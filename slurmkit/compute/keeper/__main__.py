@@ -11,21 +11,19 @@ from slurmkit.compute.keeper.server import Server
 from slurmkit.compute.keeper.shelf import Shelf
 from slurmkit.compute.node import machine
 from slurmkit.compute.protocol import orders, reports
-from slurmkit.compute.protocol.wire import encode_report, read_orders, write_all
+from slurmkit.compute.protocol.wire import SUPERVISOR_GONE_S, encode_report, read_orders, write_all
 from slurmkit.core.checkpoints.memory.channel import local_address
 from slurmkit.core.checkpoints.stale_views import refresh
 from slurmkit.core.files import write_json
 from slurmkit.core.room import WATCH_EVERY_S, await_shortage
 from slurmkit.core.waits import scaled
 
-_SUPERVISOR_GONE_S = 300
-
 
 def main() -> None:
     for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)  # Slurm's warnings are for the ranks.
     shelf = Shelf()
-    for order in read_orders(lambda silent_s: silent_s > scaled(_SUPERVISOR_GONE_S, at_least=60)):
+    for order in read_orders(lambda silent_s: silent_s > scaled(SUPERVISOR_GONE_S, at_least=60)):
         match order:
             case orders.Keep():
                 server = Server(shelf, local_address(order.job, machine.name()), bytes.fromhex(order.key))

@@ -14,6 +14,7 @@ from typing import Any
 
 from slurmkit.compute.protocol.orders import Order
 
+SUPERVISOR_GONE_S = 300  # Slurm's own patience with a node. Stalled storage under the log silences srun too.
 _MARK = b"\x1eslurmkit"
 _MESSAGE = re.compile(re.escape(_MARK) + rb"(\{.*\})\n")
 _LONGEST_LINE = 1000  # srun may put another node's text in the middle of a line over 1024 bytes.
