@@ -45,16 +45,17 @@ def main() -> None:
     batches = slurmkit.Batches(
         dataset, batch_size=args.batch_size, seed=args.seed, num_workers=2, device=device
     )
+    passes = slurmkit.accumulation(args.accumulation)  # More on fewer nodes, if the job asked for a range.
 
     with slurmkit.Loop(
         model=model, optimizer=optimizer, data=batches, extra={"warmup": warmup}, save_every=args.save_every
     ) as loop:
         for _step in loop.steps(args.max_steps):
-            for passes_left in reversed(range(args.accumulation)):
+            for passes_left in reversed(range(passes)):
                 with model.no_sync() if passes_left else nullcontext():
                     with torch.autocast(device.type, torch.bfloat16, enabled=on_gpu):
                         loss = model(next(batches))
-                    (loss / args.accumulation).backward()
+                    (loss / passes).backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             optimizer.zero_grad()
