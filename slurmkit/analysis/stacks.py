@@ -135,5 +135,7 @@ def render(groups: list[Group]) -> str:
     for group in groups:
         lines.append(f"{headline(group.nodes_by_rank)}, after step {group.step} (innermost call first):")
         silence = "stopped by a signal" if group.stopped else "gave no stack: stuck in the kernel or a driver"
-        lines += [f"    {frame}" for frame in group.frames or [silence]]
+        # Python's tracebacks leave these out too: each import adds about five.
+        frames = [frame for frame in group.frames if "<frozen importlib._bootstrap" not in frame]
+        lines += [f"    {frame}" for frame in frames or group.frames or [silence]]
     return "\n".join(lines)

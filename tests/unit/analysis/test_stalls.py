@@ -3,7 +3,7 @@
 import pytest
 
 from slurmkit.analysis.plight import Plight
-from slurmkit.analysis.stacks import is_deadlock, judge
+from slurmkit.analysis.stacks import group, is_deadlock, judge, render
 from slurmkit.compute.agent import rank_dumps
 from slurmkit.compute.attempt import stack_dumps
 from slurmkit.compute.attempt.watchdog import Stall
@@ -194,3 +194,12 @@ def test_a_suspicion_that_the_records_do_not_bear_out_ends_nothing_and_is_not_to
         stack_dumps.StackDump(attempt, "stall", ["n1"], Stall(60, False, Plight.WAITING)).conclude() is None
     )
     assert not capsys.readouterr().err and not attempt.events.exists()
+
+
+def test_a_rank_that_is_importing_shows_the_modules_and_not_the_import_system():
+    system = ("<frozen importlib._bootstrap_external>", "<frozen importlib._bootstrap>")
+    importing = rank(at=(*system, "torch/__init__.py", *system, "train.py"))
+    assert render(group({"n1": {"0": importing}})).splitlines()[1:] == [
+        '    File "torch/__init__.py", line 1 in f',
+        '    File "train.py", line 1 in f',
+    ]
