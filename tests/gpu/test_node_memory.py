@@ -6,6 +6,7 @@ import signal
 from pathlib import Path
 
 import psutil
+import pytest
 from gpu.jobs import NO_STANDBY, train
 from support.runs import damage, events, keepers, restores, snapshot_files, story
 
@@ -55,3 +56,20 @@ def test_faults_that_meet_snapshots_and_spares_change_no_bit():
     in_snapshot, in_transfer, *later = restores()
     assert in_snapshot == (2, True) and in_transfer in [(4, True), (5, True)], rough.log()
     assert later == [(7, True), (9, True), (10, False)], rough.log()
+
+
+def test_a_run_with_a_range_of_nodes_goes_on_from_its_snapshot_on_fewer():
+    """Three nodes do not divide the batch, so two go on."""
+    options = [*NO_STANDBY, "--snapshot-every=1", "--nodes=2-4"]
+    job = train("loop-fsdp", "--any-ranks", "--fault=6:block", options=options, nodes="2-4")
+    job.reaches("6-block")
+    job.wait_until(lambda: any(event["step"] == 5 for event in events("snapshot")), "the snapshot")
+    lose(job, working()[2])
+    job.completes()
+
+    assert story() == ["node-lost restart", "finished finish"], job.log()
+    assert [len(event["nodes"]) for event in events("launch")] == [4, 2]
+    assert restores() == [(5, False)], job.log()
+    assert [result["accumulation"] for result in job.results()] == [2, 2]
+    for result in job.results():
+        assert result["loss"] == pytest.approx(result["loss_of_one_process"], rel=1e-3)

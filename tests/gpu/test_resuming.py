@@ -5,7 +5,7 @@ import os
 import pytest
 from gpu.jobs import HANG_TIMEOUT, NO_STANDBY, needs_nccl, train
 from support import slurmkit
-from support.runs import events, history, restores
+from support.runs import events, history, restores, saved_steps, story
 
 
 @pytest.mark.parametrize(
@@ -47,6 +47,17 @@ def test_a_warning_a_kill_and_a_frozen_rank_change_no_bit(mode, nodes):
     assert os.environ["GPU_TEST_BACKEND"] in calm.results()[0]["backend"]
     # Step 5 was only in node memory. Step 8 was saved too.
     assert restores() == [(events("pause")[0]["step"], False), (5, True), (8, True)], rough.log()
+
+
+@pytest.mark.parametrize("mode", ["loop-ddp", "lightning-ddp"])
+def test_scores_on_the_gpu_outlive_two_kills(mode):
+    job = train(mode, "--best-at=3", "--fault=6:kill:rank=1", "--fault=10:kill:rank=0")
+    job.completes()
+
+    assert story() == [*["crashed restart"] * 2, "finished finish"], job.log()
+    assert [step for step in saved_steps() if step % 2] == [3]
+    if mode == "lightning-ddp":  # Each rank has its own. EarlyStopping took its own as the epoch ended.
+        assert [(one["best_score"], one["stopping_score"]) for one in job.results()] == [(1, 6), (2, 7)]
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ parser.add_argument(
     "--any-ranks", action="store_true", help="train so that the number of ranks is immaterial"
 )
 parser.add_argument("--spin", action="store_true", help="wait for the GPU as CUDA does by default")
+parser.add_argument("--best-at", type=int, help="log a score that is lowest at this step, and keep the best")
 parser.add_argument("--steps", type=int, default=10)
 args = parser.parse_args()
 STEPS, SAVE_EVERY = args.steps, 2
@@ -30,8 +31,9 @@ stepping = threading.Event()
 
 def show_life():
     """With dozens of ranks starting at once, a start can outlast the tests' short hang limit."""
-    while not stepping.wait(10):
+    while not stepping.is_set():
         print("starting")
+        stepping.wait(10)
 
 
 threading.Thread(target=show_life, daemon=True).start()
@@ -46,6 +48,7 @@ ON_GPU = os.environ["GPU_TEST_BACKEND"] == "nccl"
 DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
 BF16 = ON_GPU and not args.any_ranks
 DROPOUT = 0 if args.any_ranks else 0.1
+SAVING = {"save_every": SAVE_EVERY, "keep_best": args.best_at and "min:score"}
 
 
 class Net(torch.nn.Module):
@@ -145,6 +148,10 @@ def strike_between_saves(step):
         strike(args.fault, step)
 
 
+def score_at(step):
+    return torch.tensor(abs(step - args.best_at) + 1.0, device=DEVICE)
+
+
 def with_trainer(kind):
     import transformers
 
@@ -178,6 +185,7 @@ def with_trainer(kind):
 
 def with_lightning(strategy):
     import lightning
+    from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
     class Module(lightning.LightningModule):
         def __init__(self):
@@ -185,23 +193,32 @@ def with_lightning(strategy):
             self.net = net
 
         def training_step(self, tokens):
-            strike_between_saves(self.global_step + 1)
+            strike_between_saves(step := self.global_step + 1)
+            if args.best_at:
+                self.log("score", score_at(step), sync_dist=True)
+                self.log("own_score", score_at(step) + RANK)
             return self.net(tokens)
 
         def configure_optimizers(self):
             return torch.optim.AdamW(self.parameters(), 1e-3)
 
+    scoring = []
+    if args.best_at:
+        best = ModelCheckpoint(run_dir / "best", monitor="own_score", save_top_k=2, every_n_train_steps=1)
+        scoring = [best, stopping := EarlyStopping("own_score")]
     trainer = lightning.Trainer(
         strategy=strategy,
         devices=1,
         num_nodes=WORLD_SIZE,
         max_steps=STEPS,
-        callbacks=[slurmkit.LightningCallback(save_every=SAVE_EVERY)],
-        enable_checkpointing=False,
+        callbacks=[*scoring, slurmkit.LightningCallback(**SAVING)],
+        enable_checkpointing=bool(scoring),
         logger=False,
         enable_progress_bar=False,
     )
     trainer.fit(Module(), torch.utils.data.DataLoader(rows, 4, shuffle=True))
+    if scoring:
+        result.update(best_score=best.best_model_score.item(), stopping_score=stopping.best_score.item())
 
 
 def with_accelerate(kind):
@@ -258,15 +275,17 @@ def wrap(kind):
     return model, torch.optim.AdamW(model.parameters(), 1e-3)
 
 
-def take_step(model, optimizer, tokens):
-    loss = model(tokens)
+def take_step(model, optimizer, passes):
+    for tokens in passes:
+        loss = model(tokens)
+        if optimizer:
+            (loss / len(passes)).backward()
+        else:
+            model.backward(loss)
+            model.step()
     if optimizer:
-        loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-    else:
-        model.backward(loss)
-        model.step()
     return loss
 
 
@@ -280,16 +299,23 @@ def with_loop(kind):
     torch.manual_seed(RANK)
     batches = slurmkit.Batches(rows, batch_size=4, num_workers=1, device=DEVICE)
     same_rows = rows[:4].to(DEVICE)
-    with slurmkit.Loop(model=model, optimizer=optimizer, data=batches, save_every=SAVE_EVERY) as loop:
+    accumulation = slurmkit.accumulation()
+    with slurmkit.Loop(model=model, optimizer=optimizer, data=batches, **SAVING) as loop:
+        loop.state["sum"] = torch.zeros(1, device=DEVICE)
         for step in loop.steps(STEPS):
             strike_between_saves(step)
-            tokens = next(batches)
-            loss = take_step(model, optimizer, same_rows if args.any_ranks else tokens)
+            passes = [next(batches) for _ in range(accumulation)]
+            loss = take_step(model, optimizer, [same_rows] * accumulation if args.any_ranks else passes)
+            loop.state["sum"] += loss.detach()
+            if args.best_at:
+                loop.log(score=score_at(step))
             if RANK == 0:
                 print(step, loss.item())
+    assert loop.state["sum"].device == DEVICE
+    result.update(sum_of_losses=loop.state["sum"].item(), accumulation=accumulation)
     if args.any_ranks:
         optimizer = torch.optim.AdamW(alone.parameters(), 1e-3)
-        losses = [take_step(alone, optimizer, same_rows).item() for _ in range(STEPS)]
+        losses = [take_step(alone, optimizer, [same_rows]).item() for _ in range(STEPS)]
         result.update(loss=loss.item(), loss_of_one_process=losses[-1])
 
 
