@@ -18,12 +18,14 @@ class Oversights:
         self._parts, self._engine, self._tell = parts, engine, functools.cache(tell)
         self._hook = patches.enter_context(contextlib.ExitStack())
         self._stepped: list[Any] | None = None
+        self._idle_calls_before = 0
         self.leaves_gradients = False
 
     def watch(self) -> None:
         """Look at the next step."""
         self._hook.close()
         self._stepped = stepped = []
+        self._idle_calls_before = self._idle_calls() if self._parts.flattened else 0
         self._hook.enter_context(register_optimizer_step_post_hook(lambda one, *_: stepped.append(one)))
 
     def end_step(self) -> None:
@@ -59,7 +61,9 @@ class Oversights:
 
     def _adds_up_on(self, stepped: list[Any]) -> bool:
         if self._parts.flattened:
-            return bool(self._engine.micro_steps % self._engine.gradient_accumulation_steps())
+            # Accelerate calls the engine's step() only for an update, so micro_steps counts no passes there.
+            counts_passes = self._idle_calls() > self._idle_calls_before
+            return counts_passes and self._engine.micro_steps % self._engine.gradient_accumulation_steps() > 0
         optimizers = self._parts.optimizers.values()
         if stepped or not all(isinstance(one, torch.optim.Optimizer) for one in optimizers):
             return False
@@ -67,6 +71,10 @@ class Oversights:
         gradients = [value.grad for value in values if type(value.grad) is torch.Tensor]
         # A scaler skips the step if one is not finite.
         return bool(gradients) and all(gradient.sum().isfinite() for gradient in gradients)
+
+    def _idle_calls(self) -> int:
+        """Goes up with each call of the engine's step() that updates nothing."""
+        return int(self._engine.micro_steps - self._engine.global_steps)
 
     def _is_unknown(self, optimizer: Any) -> bool:
         given = self._parts.optimizers.values()

@@ -1,6 +1,7 @@
 """Accelerate's prepared models, optimizers, schedulers and loaders in a Loop."""
 
 import contextlib
+import io
 import os
 from pathlib import Path
 
@@ -127,6 +128,36 @@ def compare_with_the_plain_script(_, case, options):
 )
 def test_with_a_crash_at_every_batch_it_ends_as_the_script_does_without_slurmkit(ranks, case, options):
     on_ranks(ranks, compare_with_the_plain_script, case, options)
+
+
+def step_a_plain_engine(passes):
+    import deepspeed
+
+    net, sizes = tiny.Net(), {"train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": 2}
+    optimizer = torch.optim.AdamW(net.parameters())
+    engine, *_ = deepspeed.initialize(model=net, optimizer=optimizer, config=tiny.deepspeed_config(2) | sizes)
+    batch = next(iter(shuffled()))
+    with slurmkit.Loop(model=engine, directory=f"run-{passes}") as loop:
+        for _ in loop.steps(1):
+            for _ in range(passes):
+                engine.backward(engine(**batch)["loss"])
+                engine.step()
+
+
+def warns_of_gradients(train, *arguments, **options):
+    with contextlib.redirect_stderr(io.StringIO()) as said:
+        train(*arguments, **options)
+    return "has left gradients" in said.getvalue()
+
+
+def warnings_under_zero(_):
+    prepared = warns_of_gradients(by_steps, "run", lambda _: None, 2, "shuffled", zero=2)
+    return prepared, [passes for passes in (1, 2, 3, 4) if warns_of_gradients(step_a_plain_engine, passes)]
+
+
+def test_an_engine_is_said_to_leave_gradients_only_if_it_does():
+    """Accelerate calls step() once for an update, and a plain script calls it after each pass."""
+    assert on_ranks(1, warnings_under_zero) == [(False, [1, 3])]
 
 
 def until(_, place, case, seed=0):
