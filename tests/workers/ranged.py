@@ -84,6 +84,23 @@ def with_trainer_and_deepspeed():
     with_trainer(deepspeed=tiny.deepspeed_config(2) | sizes | {"zero_allow_untested_optimizer": True})
 
 
+def with_accelerate_and_deepspeed(passes):
+    import accelerate
+
+    tiny.share_data_without_gpus()
+    config = tiny.deepspeed_config(2) | {"gradient_accumulation_steps": "auto"}
+    plugin = accelerate.DeepSpeedPlugin(hf_ds_config=config | {"zero_allow_untested_optimizer": True})
+    accelerator = accelerate.Accelerator(gradient_accumulation_steps=passes, deepspeed_plugin=plugin)
+    loader = torch.utils.data.DataLoader(data, BATCH)
+    model, optimizer, loader = accelerator.prepare(net, torch.optim.SGD(net.parameters(), 0.5), loader)
+    with slurmkit.Loop(model=model, optimizer=optimizer, data=(batches := slurmkit.Batches(loader))) as loop:
+        for number in loop.steps(STEPS):
+            begin(number)
+            batch = next(batches)
+            with accelerator.accumulate(model):
+                accelerator.backward(model(**batch)["loss"])
+
+
 def with_lightning():
     import lightning
 
@@ -112,6 +129,8 @@ net.register_forward_pre_hook(note, with_kwargs=True)
     "deepspeed-total": lambda: with_deepspeed(train_batch_size=2 * BATCH * PASSES),
     "trainer": with_trainer,
     "trainer-deepspeed": with_trainer_and_deepspeed,
+    "accelerate-deepspeed": lambda: with_accelerate_and_deepspeed(slurmkit.accumulation(PASSES)),
+    "accelerate-fixed": lambda: with_accelerate_and_deepspeed(PASSES),
     "lightning": with_lightning,
 }[shape]()
 if RANK == "0":

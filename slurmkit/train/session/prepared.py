@@ -9,7 +9,11 @@ from slurmkit.core.patches.patching import require
 from slurmkit.core.patches.table import ACCELERATE
 from slurmkit.train.class_names import is_a
 from slurmkit.train.data.prepared_loaders import is_prepared
-from slurmkit.train.session.node_range import require_resizable
+from slurmkit.train.session.node_range import (
+    is_from_accelerate,
+    require_resizable,
+    require_resizable_accelerator,
+)
 from slurmkit.train.state.parts import unwrapped
 
 
@@ -34,9 +38,11 @@ class Prepared:
         }
         self._gradients: Any = None
         self._turns_in_step = 0
-        if self.optimizer is not optimizer or hasattr(model, "_is_accelerate_prepared"):
+        if self.optimizer is not optimizer or is_from_accelerate(model):
             self._gradients = sys.modules["accelerate.state"].GradientState()
             require(ACCELERATE, gradients=self._gradients)
+            if is_a(model, "DeepSpeedEngine"):
+                require_resizable_accelerator(self._gradients.num_steps, model)
         if self.optimizer is not optimizer and optimizer.scaler is not None:
             self.extra["Accelerate's scaler"] = optimizer.scaler
 

@@ -108,7 +108,16 @@ def samples_by_step(folder):
 
 @full
 @pytest.mark.parametrize(
-    "shape", ["ddp", "deepspeed", "deepspeed-total", "trainer", "trainer-deepspeed", "lightning"]
+    "shape",
+    [
+        "ddp",
+        "deepspeed",
+        "deepspeed-total",
+        "trainer",
+        "trainer-deepspeed",
+        "accelerate-deepspeed",
+        "lightning",
+    ],
 )
 def test_each_step_has_the_same_samples_on_any_number_of_nodes(cluster, shape):
     import torch
@@ -151,3 +160,10 @@ def test_what_cannot_be_resized_is_refused_even_on_the_most_nodes(cluster, body,
     )
     cluster.wait_for_end(send("-N", "1-2", "train.py"))
     assert story() == ["crashed fail"] and words in history()[0].outcome.detail
+
+
+@full
+def test_an_accelerator_whose_accumulation_is_fixed_is_refused_even_on_the_most_nodes(cluster):
+    cluster.wait_for_end(send("-N", "1-2", RANGED, "accelerate-fixed", "found"))
+    assert story() == ["crashed fail"]
+    assert "Accelerate's gradient accumulation does not follow" in history()[0].outcome.detail
