@@ -39,9 +39,7 @@ PEER = "RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer
 
 
 def ended(why=""):
-    return f"slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2026-02-05T16:20:00 {why}***\n".replace(
-        "**", " **", bool(why)
-    )
+    return f"slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2026-02-05T16:20:00 {why and why + ' '}***\n"
 
 
 def traceback(error, prefix="", inside=None):

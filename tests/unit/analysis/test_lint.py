@@ -17,8 +17,10 @@ JOIN = "torchrun --nnodes 2"
 def found(body, rule=None, site=SITE):
     """As "LINE severity", counting from the line after #!. In `body`, @ starts a directive and ¶ a line."""
     text = "#!/bin/bash\n" + body.replace("¶", "\n").replace("@-", "#SBATCH -") + "\n"
-    findings = review(text, site).findings
-    return ", ".join(f"{one.line - 1} {one.severity}" for one in findings if rule in (None, one.rule))
+    result = review(text, site)
+    said = ", ".join(f"{one.line - 1} {one.severity}" for one in result.findings if rule in (None, one.rule))
+    assert said or rule in (None, "syntax") or not result.skipped, "the rule may not have run"
+    return said
 
 
 CASES = {
@@ -102,7 +104,6 @@ CASES = {
         (f"{RUN} \\¶  # --old 1 \\¶  --lr=1", "3 error"),
         (f"{RUN} \\¶  --seed 2¶  --lr 1", "3 error"),
         (f"{RUN} \\ ¶date", "1 warning"),
-        (f"{RUN} \\¶  `# why` \\¶  --lr 1", ""),
         (f'A=(¶  --lr 1 # why¶)¶B="¶--seed 2 \\ ¶"¶{RUN} # see \\ ¶cat <<E¶--x \\ ¶E', ""),
         ("exit¶--lr 1", ""),
         ("case $1 in¶  --fast) echo a;;¶  -n|--dry) shift;;¶esac", ""),
@@ -281,6 +282,11 @@ CASES = {
 )
 def test_rule(rule, body, expected):
     assert found(body, rule) == expected
+
+
+def test_a_comment_in_backticks_is_no_error_though_the_parser_gives_up_on_it():
+    result = review(f"#!/bin/bash\n{RUN} \\\n  `# why` \\\n  --lr 1\n", SITE)
+    assert result.findings == [] and "cannot follow" in result.skipped
 
 
 @pytest.mark.parametrize("path", sorted((REPO / "sbatch").glob("*.sh")), ids=lambda path: path.name)

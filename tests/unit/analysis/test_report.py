@@ -266,10 +266,10 @@ def megatron(first, last, start):
     return [line + "\n" for line in lines]
 
 
-def reported(*logs, profiles=()):
+def reported(*logs):
     for number, lines in enumerate(logs):
         Path(f"{number}.log").write_text("".join(lines))
-    return explain.report(explain.find([f"{number}.log" for number in range(len(logs))]), profiles)
+    return explain.report(explain.find([f"{number}.log" for number in range(len(logs))]), ())
 
 
 BEFORE, AFTER = megatron(0, 30, 0), megatron(20, 60, 86 + 1000)

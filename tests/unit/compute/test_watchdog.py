@@ -6,8 +6,8 @@ from slurmkit.compute.backends.deadlines import Clock, short_notice
 from slurmkit.compute.protocol.reports import Beat
 
 
-def beat(stages, beats=1, longest_step_s=1, node="n1", output=0):
-    return Beat(node=node, beats=beats, output=output, longest_step_s=longest_step_s, stages=stages)
+def beat(stages, beats=1, longest_step_s=1, output=0):
+    return Beat(node="n1", beats=beats, output=output, longest_step_s=longest_step_s, stages=stages)
 
 
 def first_verdicts(stages, chosen_s=None, **more):

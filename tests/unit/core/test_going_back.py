@@ -26,14 +26,14 @@ def run(tmp_path):
     return made
 
 
-def train(run: RunDir, *steps: int, text: str = "first", keep: int = 3) -> None:
+def train(run: RunDir, *steps: int, text: str = "first") -> None:
     store = Store(run.path, run.new_attempt().lease)
     for step in steps:
         checkpoint = store.begin(step)
         (checkpoint.path / "model.pt").write_text(text)
         files = {"model.pt": fingerprint(checkpoint.path / "model.pt")}
-        store.commit(checkpoint, files, keep=keep, keep_every=None)
-        store.prune(keep, None)
+        store.commit(checkpoint, files, keep=3, keep_every=None)
+        store.prune(3, None)
 
 
 def held(run: RunDir) -> dict[int, str]:

@@ -1,11 +1,10 @@
 """What happens when a library has changed under a patch."""
 
-import subprocess
 import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from support import REPO, execute
 
 from slurmkit.core.patches import patching
 from slurmkit.core.patches.patching import Misfit, fits, require, stepping_aside
@@ -72,7 +71,7 @@ def test_a_patch_that_fails_when_called_warns_once_and_lets_an_interrupt_through
 
 
 def test_the_newest_known_versions_are_those_that_are_tested():
-    lines = (Path(__file__).parents[3] / "constraints.txt").read_text().split()
+    lines = (REPO / "constraints.txt").read_text().split()
     pins = {f"{name}=={newest}" for name, (_, newest) in KNOWN_VERSIONS.items() if name != "python"}
     assert pins <= set(lines)
 
@@ -83,4 +82,4 @@ def test_the_hook_imports_nothing_slow_to_check_its_first_patch():
         "assert fits(table.END_OF_SCRIPT)\n"
         "assert not {'inspect', 'importlib.metadata', 'torch'} & sys.modules.keys()"
     )
-    subprocess.run([sys.executable, "-c", script], check=True)
+    execute(sys.executable, "-c", script)

@@ -1,7 +1,6 @@
 """Grids, and runs side by side. No job starts."""
 
 import json
-import math
 from pathlib import Path
 
 import pytest
@@ -118,7 +117,7 @@ def test_runs_are_ranked_by_a_metric(runs, metric, order):
 
 def test_the_json_is_strict_and_the_page_keeps_text_as_text(runs):
     done = call("compare", *(run.directory for run in runs), "--json", "--html", "page.html")
-    assert json.loads(done.stdout, parse_constant=lambda _: math.inf)["runs"][1]["metrics"]["loss"] == {
+    assert json.loads(done.stdout, parse_constant=pytest.fail)["runs"][1]["metrics"]["loss"] == {
         "last": "NaN",
         "last_step": 3,
         "best": 0.5,
