@@ -84,13 +84,17 @@ def with_trainer_and_deepspeed():
     with_trainer(deepspeed=tiny.deepspeed_config(2) | sizes | {"zero_allow_untested_optimizer": True})
 
 
-def with_accelerate_and_deepspeed(passes):
+def with_accelerate(zero=None, split_batches=False):
     import accelerate
 
     tiny.share_data_without_gpus()
-    config = tiny.deepspeed_config(2) | {"gradient_accumulation_steps": "auto"}
-    plugin = accelerate.DeepSpeedPlugin(hf_ds_config=config | {"zero_allow_untested_optimizer": True})
-    accelerator = accelerate.Accelerator(gradient_accumulation_steps=passes, deepspeed_plugin=plugin)
+    config = zero and tiny.deepspeed_config(zero) | {"gradient_accumulation_steps": "auto"}
+    accelerator = accelerate.Accelerator(
+        cpu=not zero,
+        gradient_accumulation_steps=slurmkit.accumulation(PASSES),
+        deepspeed_plugin=zero and accelerate.DeepSpeedPlugin(hf_ds_config=config),
+        dataloader_config=accelerate.DataLoaderConfiguration(split_batches=split_batches),
+    )
     loader = torch.utils.data.DataLoader(data, BATCH)
     model, optimizer, loader = accelerator.prepare(net, torch.optim.SGD(net.parameters(), 0.5), loader)
     with slurmkit.Loop(model=model, optimizer=optimizer, data=(batches := slurmkit.Batches(loader))) as loop:
@@ -99,6 +103,8 @@ def with_accelerate_and_deepspeed(passes):
             batch = next(batches)
             with accelerator.accumulate(model):
                 accelerator.backward(model(**batch)["loss"])
+                optimizer.step()
+                optimizer.zero_grad()
 
 
 def with_lightning():
@@ -129,8 +135,9 @@ net.register_forward_pre_hook(note, with_kwargs=True)
     "deepspeed-total": lambda: with_deepspeed(train_batch_size=2 * BATCH * PASSES),
     "trainer": with_trainer,
     "trainer-deepspeed": with_trainer_and_deepspeed,
-    "accelerate-deepspeed": lambda: with_accelerate_and_deepspeed(slurmkit.accumulation(PASSES)),
-    "accelerate-fixed": lambda: with_accelerate_and_deepspeed(PASSES),
+    "accelerate": with_accelerate,
+    "accelerate-deepspeed": lambda: with_accelerate(zero=2),
+    "accelerate-split": lambda: with_accelerate(split_batches=True),
     "lightning": with_lightning,
 }[shape]()
 if RANK == "0":

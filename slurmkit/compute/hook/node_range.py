@@ -62,6 +62,7 @@ def install() -> None:
     wrap("transformers.training_args", "TrainingArguments", "__post_init__", table.TRAINER_BATCH, _trainer)
     config = "transformers.integrations.deepspeed", "HfTrainerDeepSpeedConfig", "trainer_config_process"
     wrap(*config, table.TRAINER_DEEPSPEED_BATCH, _trainers_deepspeed)
+    wrap("accelerate.accelerator", "Accelerator", "prepare_data_loader", table.ACCELERATE_BATCH, _accelerate)
     for package in ("lightning.pytorch", "pytorch_lightning"):
         wrap(f"{package}.trainer.trainer", "Trainer", "__init__", table.LIGHTNING_BATCH, _lightning)
 
@@ -110,6 +111,13 @@ def _trainers_deepspeed(size: Size, original: Original, own: Any, args: Any, *re
     if own.config.get("gradient_accumulation_steps", "auto") == size.as_written(passes):
         own.config["gradient_accumulation_steps"] = passes
     return original(own, args, *rest, **more)
+
+
+def _accelerate(_size: Size, original: Original, accelerator: Any, *arguments: Any, **options: Any) -> Any:
+    """On one rank, the prepared loader no longer shows this setting."""
+    if accelerator.split_batches:
+        raise cannot_resize("Accelerate's split_batches makes the batch size a global one", "Turn that off")
+    return original(accelerator, *arguments, **options)
 
 
 def _lightning(size: Size, original: Original, trainer: Any, /, *arguments: Any, **options: Any) -> None:

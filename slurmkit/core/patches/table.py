@@ -194,6 +194,11 @@ TRAINER_BATCH = Patch("transformers", _KEEPING_BATCH, ("module.TrainingArguments
 TRAINER_DEEPSPEED_BATCH = Patch(
     "transformers", _KEEPING_BATCH, ("module.HfTrainerDeepSpeedConfig.trainer_config_process(self, args)",)
 )
+ACCELERATE_BATCH = Patch(
+    "accelerate",
+    _KEEPING_BATCH,
+    ("module.Accelerator.prepare_data_loader", "module.Accelerator.split_batches"),
+)
 LIGHTNING_BATCH = Patch(
     "lightning", _KEEPING_BATCH, ("module.Trainer.__init__(self, *, accumulate_grad_batches, num_nodes)",)
 )

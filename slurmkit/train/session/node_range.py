@@ -37,19 +37,6 @@ def require_resizable_loader(loader: Any) -> None:
         )
 
 
-def is_from_accelerate(model: Any) -> bool:
-    return hasattr(model, "_is_accelerate_prepared")
-
-
-def require_resizable_accelerator(passes: int, engine: Any) -> None:
-    """Accelerate's number decides when its DeepSpeed engine steps, and the engine's scales the loss."""
-    if passes not in told_to_script or passes != engine.gradient_accumulation_steps():
-        require_resizable(
-            "Accelerate's gradient accumulation does not follow the number of nodes",
-            'Give the Accelerator slurmkit.accumulation(N), and set DeepSpeed\'s own to "auto"',
-        )
-
-
 class NodeRange:
     """It does nothing for a run that has no range."""
 
@@ -79,7 +66,7 @@ class NodeRange:
         if not self._size:
             return
         self._check_state()
-        if self._engine and self._state.progress is None and not is_from_accelerate(self._engine):
+        if self._engine and self._state.progress is None:
             made, passes = self._engine.micro_steps - self._micro_steps, self._passes()
             if made != passes:
                 raise UsageError(

@@ -9,11 +9,7 @@ from slurmkit.core.patches.patching import require
 from slurmkit.core.patches.table import ACCELERATE
 from slurmkit.train.class_names import is_a
 from slurmkit.train.data.prepared_loaders import is_prepared
-from slurmkit.train.session.node_range import (
-    is_from_accelerate,
-    require_resizable,
-    require_resizable_accelerator,
-)
+from slurmkit.train.session.node_range import require_resizable
 from slurmkit.train.state.parts import unwrapped
 
 
@@ -21,6 +17,10 @@ class Prepared:
     """Leaves objects that Accelerate has not touched as they are."""
 
     def __init__(self, model: Any, optimizer: Any, data: Any, extra: Mapping[str, Any]) -> None:
+        is_model_prepared = hasattr(model, "_is_accelerate_prepared")
+        if is_model_prepared and is_a(model, "DeepSpeedEngine"):
+            obstacle = "Accelerate and its DeepSpeed engine each keep a gradient accumulation of their own"
+            require_resizable(obstacle, "Use Trainer, or make the engine with deepspeed.initialize")
         for name, part in {"data": data, **extra}.items():
             if is_prepared(part):
                 raise UsageError(
@@ -38,11 +38,9 @@ class Prepared:
         }
         self._gradients: Any = None
         self._turns_in_step = 0
-        if self.optimizer is not optimizer or is_from_accelerate(model):
+        if self.optimizer is not optimizer or is_model_prepared:
             self._gradients = sys.modules["accelerate.state"].GradientState()
             require(ACCELERATE, gradients=self._gradients)
-            if is_a(model, "DeepSpeedEngine"):
-                require_resizable_accelerator(self._gradients.num_steps, model)
         if self.optimizer is not optimizer and optimizer.scaler is not None:
             self.extra["Accelerate's scaler"] = optimizer.scaler
 

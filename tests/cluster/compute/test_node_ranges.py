@@ -115,7 +115,7 @@ def samples_by_step(folder):
         "deepspeed-total",
         "trainer",
         "trainer-deepspeed",
-        "accelerate-deepspeed",
+        "accelerate",
         "lightning",
     ],
 )
@@ -163,7 +163,14 @@ def test_what_cannot_be_resized_is_refused_even_on_the_most_nodes(cluster, body,
 
 
 @full
-def test_an_accelerator_whose_accumulation_is_fixed_is_refused_even_on_the_most_nodes(cluster):
-    cluster.wait_for_end(send("-N", "1-2", RANGED, "accelerate-fixed", "found"))
-    assert story() == ["crashed fail"]
-    assert "Accelerate's gradient accumulation does not follow" in history()[0].outcome.detail
+@pytest.mark.parametrize(
+    ("shape", "busy", "words"),
+    [
+        ("accelerate-deepspeed", "n[3-4]", "a gradient accumulation of their own"),
+        ("accelerate-split", "n[2-4]", "split_batches"),
+    ],
+)
+def test_what_accelerate_cannot_resize_is_refused(cluster, shape, busy, words):
+    occupy(cluster, busy)
+    cluster.wait_for_end(send("-N", "1-2", RANGED, shape, "found"))
+    assert story() == ["crashed fail"] and words in history()[0].outcome.detail
