@@ -81,6 +81,7 @@ class Launch:
             ),
             needs_run=self.plan.needs_run,
             merge_streams=_one_destination(),
+            # An older supervisor, which holds no lease, can start newer ranks after an upgrade.
             for_ranks={**self.plan.for_ranks, "hold": hold, "leased": True},
             before=(self.plan.before or {}) if hold else None,
         )

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from slurmkit.compute.backends.base import Backend
+from slurmkit.compute.backends.base import Backend, JobState
 from slurmkit.compute.backends.deadlines import Clock
 from slurmkit.compute.backends.event_loop import EventLoop
 from slurmkit.core.errors import say
@@ -49,7 +49,11 @@ class Interruptions:
     @property
     def kill_follows(self) -> bool:
         """Some of the ranks are about to be killed, whether or not they can save."""
-        return self.ending or (self.backend.replaces_nodes and self.warning == "preempted")
+        return self.ending or self._is_evicted
+
+    @property
+    def _is_evicted(self) -> bool:
+        return self.backend.replaces_nodes and self.warning == "preempted"
 
     @property
     def reason_to_pause(self) -> str | None:
@@ -75,6 +79,17 @@ class Interruptions:
                 self._limit_s = self.clock.limit_s
         self.job, self._looked_at = job or self.job, time.time()
 
+    def find_state(self) -> JobState:
+        """What has become of the job, as `look` finds it now."""
+        self.look()
+        return self.backend.state(self.job, self.ending)
+
+    def is_coming_back(self) -> bool:
+        """Whether the scheduler is ending this supervisor, and will start another."""
+        if self.warning == "stop":
+            return False
+        return self._is_evicted or (self.ending and self.find_state() == JobState.REQUEUED)
+
     def look_soon(self) -> None:
         def look() -> None:
             try:
@@ -89,7 +104,7 @@ class Interruptions:
         if number == signal.SIGUSR1:
             self._on_usr1()
             return
-        self.impatient = self.ending and number == signal.SIGINT
+        self.impatient |= self.ending and number == signal.SIGINT
         self.ending = True
         if self.backend.in_slurm and number == signal.SIGTERM:
             self.clock.terminate(time.time())
@@ -157,6 +172,9 @@ class Interruptions:
             threading.Thread(target=check, daemon=True).start()
 
     def clear(self) -> None:
+        """Forget what the last attempt was warned of. An order to leave may have come since, and stays."""
+        if self.told_to_leave:
+            return
         self.warning, self.instant = None, False
         if self.backend.replaces_nodes:  # The end that was near was another node's.
             self.clock = Clock()

@@ -24,7 +24,7 @@ from slurmkit.core.config.mirror_url import require_library
 from slurmkit.core.config.workload import Workload
 from slurmkit.core.errors import CheckpointError, say
 from slurmkit.core.rank.signals import WARNINGS
-from slurmkit.core.runs import history
+from slurmkit.core.runs import history, owners
 from slurmkit.core.runs.directory import RunDir
 from slurmkit.core.runs.events import EventLog
 from slurmkit.core.runs.history import Action, Decision, End, Outcome, Progress
@@ -37,13 +37,15 @@ _MARGIN_S = 5
 
 
 @contextlib.contextmanager
-def mirrored(run: RunDir, workload: Workload, interruptions: Interruptions) -> Iterator[Callable[[], None]]:
+def mirrored(
+    run: RunDir, workload: Workload, interruptions: Interruptions, me: owners.Owner
+) -> Iterator[Callable[[], None]]:
     """Gives the function to call before each attempt, which raises if the run's checkpoints are lost."""
     if not workload.mirror or workload.smoke:
         yield lambda: None
         return
     require_library(workload.mirror)
-    mirror = _Mirror(run, workload.mirror, interruptions)
+    mirror = _Mirror(run, workload.mirror, interruptions, me)
     try:
         yield mirror.before_attempt
         mirror.finish()
@@ -88,10 +90,10 @@ class _Worker:
 
 
 class _Mirror:
-    def __init__(self, run: RunDir, url: str, interruptions: Interruptions) -> None:
-        self.run, self.url, self.interruptions = run, url, interruptions
+    def __init__(self, run: RunDir, url: str, interruptions: Interruptions, me: owners.Owner) -> None:
+        self.run, self.url, self.interruptions, self._me = run, url, interruptions, me
         self._follower: _Worker | None = None
-        self._keeper = threading.Thread(target=self._keep_following, daemon=True)
+        self._respawner = threading.Thread(target=self._keep_following, daemon=True)
         self._leaving = threading.Event()
         self._starting = threading.Lock()
 
@@ -100,8 +102,8 @@ class _Mirror:
         lost_its_record = store.last_committed_step() is None and bool(store.committed())
         if identity.current(self.run, self.url) is None or is_purged(self.run) or lost_its_record:
             self._restore()
-        if self._keeper.ident is None:
-            self._keeper.start()
+        if self._respawner.ident is None:
+            self._respawner.start()
 
     def _restore(self) -> None:
         vital = depends_on_mirror(self.run, self.url)
@@ -120,16 +122,17 @@ class _Mirror:
                 f"the checkpoints in {self.run.path} are gone or damaged, and fetching one was cut short",
                 "Start the run again: what has arrived is kept.",
             )
-            evicted = self.interruptions.backend.replaces_nodes and self.interruptions.cause == "preempted"
-            leaving = Action.REQUEUE if evicted else Action.STOP
+            leaving = Action.REQUEUE if self.interruptions.is_coming_back() else Action.STOP
             self._give_up(leaving if self.interruptions.told_to_leave else Action.FAIL, error)
 
     def _give_up(self, action: Action, error: CheckpointError) -> NoReturn:
         """As an attempt of its own, so that `status` has the reason."""
-        folder = self.run.new_attempt()
-        EventLog(folder.events).write("start", job_id=self.interruptions.backend.job_id, nodes=[])
-        history.record_end(folder, Outcome(End.NOT_LAUNCHED, error.message), Progress())
-        history.record_decision(folder, Decision(action))
+        owners.require_newest(self.run, self._me)
+        with contextlib.suppress(OSError):  # A full disk may be the reason.
+            folder = self.run.new_attempt()
+            EventLog(folder.events).write("start", job_id=self.interruptions.backend.job_id, nodes=[])
+            history.record_end(folder, Outcome(End.NOT_LAUNCHED, error.message), Progress())
+            history.record_decision(folder, Decision(action))
         raise error
 
     def _wait(self, worker: _Worker, deadline: float, give_up: Callable[[], bool]) -> None:
@@ -158,13 +161,13 @@ class _Mirror:
             self._follower = _Worker("follow", self.run, self.url)
             return self._follower
 
-    def _stop_keeping(self) -> None:
+    def _stop_respawning(self) -> None:
         with self._starting:
             self._leaving.set()
 
     def finish(self) -> None:
         """Give the last checkpoint a bounded time to get there. Any requeue has been asked for by now."""
-        self._stop_keeping()
+        self._stop_respawning()
         if (step := Store(self.run.path).last_committed_step()) is None:
             return
         if self._follower is None or self._follower.ended.is_set():
@@ -182,7 +185,7 @@ class _Mirror:
             say(f"warning: the mirror may lack step {step}. To copy it: {push_command(self.run)}")
 
     def close(self) -> None:
-        self._stop_keeping()
+        self._stop_respawning()
         if self._follower:
             self._follower.kill()
             release_pins(self.run, "job")

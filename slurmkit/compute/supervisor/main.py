@@ -97,7 +97,7 @@ def _hold_run(interruptions: Interruptions, workload: Workload, run_dir: Path | 
     with backend.holding(run, workload, me, previous) as came_back:
         supervisor, decision = _Supervisor(run, workload, interruptions, me), None
         try:
-            with mirrored(run, workload, interruptions) as restore, contextlib.closing(supervisor.crew):
+            with mirrored(run, workload, interruptions, me) as restore, contextlib.closing(supervisor.crew):
                 decision = supervisor.run(came_back, restore)
         except Superseded as error:  # The job, its queue entry and the run are the later attempt's now.
             say(f"{error.message}. Its ranks are ended, and this supervisor leaves")
@@ -106,11 +106,13 @@ def _hold_run(interruptions: Interruptions, workload: Workload, run_dir: Path | 
             if not backend.tries_another_node(error.message):
                 raise
             decision = Decision(Action.REQUEUE)
+            return backend.leave(decision, Outcome(End.NOT_LAUNCHED))
         except CheckpointError as error:
-            if not (backend.replaces_nodes and interruptions.cause == "preempted"):
+            if not interruptions.is_coming_back():
                 raise
-            say(error.message)  # The eviction cut a fetch from the mirror short.
-            return EXIT_REPLACE
+            say(error.message)  # A fetch from the mirror was cut short.
+            decision = Decision(Action.REQUEUE)
+            return backend.leave(decision, Outcome(End.NOT_LAUNCHED))
         finally:
             supervisor.keepers.close()
             if decision is None or decision.action != Action.REQUEUE:
@@ -144,13 +146,14 @@ class _Supervisor:
             self._take_up_restarts()
             self._attempt()
             decision = self._decide()
+            if decision.action == Action.RESTART:
+                self.interruptions.clear()  # First, as the keepers may take long enough for a new warning.
             self.keepers.follow(self.history[-1])
             if decision.action != Action.RESTART:
                 self._dismiss_standby()
                 self.crew.close()
                 return self._requeue(decision) if decision.action == Action.REQUEUE else decision
             say(f"restarting{' inside this allocation' * self.backend.in_slurm}{_because(decision)}")
-            self.interruptions.clear()
             if self._last.end == End.NOT_LAUNCHED:
                 self.interruptions.wait(scaled(_RELAUNCH_DELAY_S))
 
@@ -236,6 +239,8 @@ class _Supervisor:
             outcome, progress = refusal or self._launch(plan)
         except SlurmError as error:
             outcome, progress = Outcome(End.NOT_LAUNCHED, error.message), Progress()
+        if outcome.end == End.NOT_LAUNCHED and not outcome.warning:  # It may have had no driver to note one.
+            outcome = replace(outcome, warning=self.interruptions.warning)
         plan.folder.require_current()
         self.history.append(replace(history.read_attempt(plan.folder), progress=progress))
         outcome = policy.unless_loop_was_missed(outcome, progress, earlier)

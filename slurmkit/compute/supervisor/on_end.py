@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from slurmkit.compute.backends.base import JobState
 from slurmkit.compute.backends.interruptions import Interruptions
 from slurmkit.core.checkpoints.store import Store
 from slurmkit.core.config.workload import Workload
@@ -53,9 +54,16 @@ def after_errors(workload: Workload, interruptions: Interruptions, run_dir: Path
         run = interruptions.run or (RunDir(run_dir.absolute()) if run_dir else None)
         if workload.job.on_end and not (run and _is_held_by_another(run, interruptions.backend.job_id)):
             note = error.message if isinstance(error, SlurmkitError) else repr(error)
-            facts = {"STATE": "failed", "CAUSE": "not-launched", "NOTE": note}
+            facts = _why_given_up(interruptions) | {"NOTE": note}
             _call(workload, _about(run, workload) | facts, interruptions.clock.end)
         raise
+
+
+def _why_given_up(interruptions: Interruptions) -> dict[str, str]:
+    if not interruptions.told_to_leave:
+        return {"STATE": "failed", "CAUSE": "not-launched"}
+    is_cancelled = interruptions.warning != "stop" and interruptions.find_state() == JobState.CANCELLED
+    return {"STATE": "stopped", "CAUSE": "cancelled" if is_cancelled else str(interruptions.warning)}
 
 
 def _is_first_time(run: RunDir) -> bool:

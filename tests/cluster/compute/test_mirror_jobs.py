@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from support import slurmkit, wait_for
-from support.mirrors import folder_url, minio, no_cloud  # noqa: F401
+from support.mirrors import folder_url, minio, new_run, no_cloud, save  # noqa: F401
 from support.runs import TRAIN, events, fired, results, story, submit, undisturbed
 
 from slurmkit import Run
@@ -43,3 +43,23 @@ def test_a_job_is_purged_while_it_waits_in_the_queue(cluster):
     assert cluster.log(job_id).count("to try another node") == 2, "a missing mount looks the same at first"
     assert story() == ["finished finish"] and events("restore")[0]["step"] == 5
     assert results() == undisturbed(1)
+
+
+def test_a_requeue_during_a_fetch_is_no_end_and_a_cancellation_is_no_failure(cluster):
+    def is_fetching(times):
+        return cluster.log(job_id).count("The run needs it") == times
+
+    save(new_run(url := "s3://bucket/unserved"), 3)
+    shutil.rmtree("run/checkpoints")
+    Path("train.py").touch()
+    tell = '--on-end=echo "$SLURMKIT_END_STATE $SLURMKIT_END_CAUSE" >>told'
+    job_id = submit(cluster, "--mirror", url, tell, "train.py")
+    wait_for(lambda: is_fetching(1), lambda: cluster.log(job_id))
+    cluster.slurm("scontrol", "requeuehold", job_id)
+    wait_for(lambda: cluster.show(job_id)["JobState"] == "PENDING", lambda: cluster.log(job_id))
+    assert story() == ["not-launched requeue"] and not Path("told").exists()
+    cluster.slurm("scontrol", "release", job_id)
+    wait_for(lambda: is_fetching(2), lambda: cluster.log(job_id))
+    cluster.slurm("scancel", job_id)
+    cluster.ends_as("CANCELLED", job_id)
+    assert Path("told").read_text() == "stopped cancelled\n"

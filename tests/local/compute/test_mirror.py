@@ -67,6 +67,19 @@ def test_a_lost_run_fails_with_its_reason_and_starts_no_rank():
     assert not Path("started").exists()
 
 
+@full
+def test_a_stop_during_a_fetch_is_told_as_a_stop():
+    Path("train.py").touch()
+    save(new_run(url := "s3://bucket/unserved"), 3)
+    shutil.rmtree("run/checkpoints")
+    tell = '--on-end=echo "$SLURMKIT_END_STATE $SLURMKIT_END_CAUSE" >>told'
+    with LocalRun("--mirror", url, tell, "train.py") as run:
+        wait_for(lambda: "The run needs it" in run.log(), run.log)
+        slurmkit("stop", "run")
+        run.wait(expect=1)
+    assert (status()["state"], Path("told").read_text()) == ("stopped", "stopped stop\n")
+
+
 @pytest.mark.parametrize("command", ["run", "submit"])
 def test_credentials_in_the_url_are_refused_before_anything_is_written(command):
     said = slurmkit(command, "--mirror", "s3://id:hush@bucket/x", TRAIN, expect=2).stderr

@@ -16,6 +16,7 @@ from support.runs import (
     events,
     fired,
     keepers,
+    release,
     restores,
     results,
     saved_steps,
@@ -25,6 +26,8 @@ from support.runs import (
     undisturbed,
 )
 
+from slurmkit.core.runs import requests
+from slurmkit.core.runs.directory import RunDir
 from slurmkit.train.session.save_schedule import snapshot_interval_s
 
 full = pytest.mark.full
@@ -90,6 +93,24 @@ def test_a_rollback_goes_back_only_to_the_last_snapshot():
     assert story() == ["diverged restart", "finished finish"]
     assert restores() == [(5, True)]
     assert results() == undisturbed(1, "--framework=plain")
+
+
+@full
+def test_a_stop_is_obeyed_that_comes_while_a_snapshot_is_saved_between_two_attempts():
+    script = [TRAIN, "--framework=plain", "--save-every=100", "--max-steps=20"]
+    faults = "--fault=7:block", "--fault=8:nan", "--fault=15:hold"
+    with LocalRun("--snapshot-every=5", "--on-divergence=rollback", *script, *faults) as run:
+        fired("7-block.1", run.log)
+        wait_for(lambda: events("snapshot"), run.log)
+        (keeper := keeper_of(run)).suspend()
+        release()
+        wait_for(lambda: events("decision"), run.log)
+        requests.send(RunDir(Path("run")), requests.STOP, job_id=None)
+        wait_for(lambda: not any(Path("run/requests").iterdir()), run.log)
+        keeper.resume()
+        wait_for(run.process.poll, run.log)
+        run.wait(expect=75)
+    assert story()[0] == "diverged restart" and status()["state"] == "stopped"
 
 
 @full
