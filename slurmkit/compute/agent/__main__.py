@@ -31,6 +31,7 @@ from slurmkit.core.config.workload import Workload
 from slurmkit.core.errors import NodeCannotWrite, RunUnseen, SlurmkitError, say
 from slurmkit.core.files import from_fields, read_json, write_json
 from slurmkit.core.rank.agent_link import LinkDir
+from slurmkit.core.rank.signals import INTERRUPTS
 from slurmkit.core.runs.directory import AttemptDir
 from slurmkit.core.units import format_duration
 from slurmkit.core.waits import scaled
@@ -67,7 +68,7 @@ class Agent:
 
     def run(self) -> None:
         processes.adopt_orphans()
-        for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP):
+        for number in INTERRUPTS:
             signal.signal(
                 number, lambda number, _: self.inbox.put(reports.Signal(node=self.name, number=number))
             )

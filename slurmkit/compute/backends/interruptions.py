@@ -11,12 +11,11 @@ from slurmkit.compute.backends.base import Backend, JobState
 from slurmkit.compute.backends.deadlines import Clock
 from slurmkit.compute.backends.event_loop import EventLoop
 from slurmkit.core.errors import say
+from slurmkit.core.rank.signals import INTERRUPTS
 from slurmkit.core.runs import requests
 from slurmkit.core.runs.directory import RunDir
 from slurmkit.core.slurm import QueuedJob
 from slurmkit.core.units import format_duration
-
-_SIGNALS = (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 class Interruptions:
@@ -37,10 +36,10 @@ class Interruptions:
         self._looked_at = -math.inf
         self._limit_s = math.inf
         self._checked_up_to_s = 2.0
-        for number in _SIGNALS:
+        for number in INTERRUPTS:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Respect nohup.
                 signal.signal(number, lambda number, _: self.loop.post(partial(self._on_own_signal, number)))
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, INTERRUPTS)
 
     @property
     def told_to_leave(self) -> bool:

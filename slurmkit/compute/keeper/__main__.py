@@ -15,12 +15,13 @@ from slurmkit.compute.protocol.wire import SUPERVISOR_GONE_S, encode_report, rea
 from slurmkit.core.checkpoints.memory.channel import local_address
 from slurmkit.core.checkpoints.stale_views import refresh
 from slurmkit.core.files import write_json
+from slurmkit.core.rank.signals import INTERRUPTS
 from slurmkit.core.room import WATCH_EVERY_S, await_shortage
 from slurmkit.core.waits import scaled
 
 
 def main() -> None:
-    for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP):
+    for number in INTERRUPTS:
         signal.signal(number, signal.SIG_IGN)  # Slurm's warnings are for the ranks.
     shelf = Shelf()
     for order in read_orders(lambda silent_s: silent_s > scaled(SUPERVISOR_GONE_S, at_least=60)):

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from slurmkit.core.rank.signals import WARNINGS
+from slurmkit.core.rank.signals import INTERRUPTS, WARNINGS
 
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -36,7 +36,7 @@ def spawn(
         ],
         setpgroup=0,
         setsigmask=list(blocked),
-        setsigdef=[*WARNINGS, signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT, signal.SIGHUP],
+        setsigdef=[*INTERRUPTS, signal.SIGPIPE, signal.SIGXFSZ],
     )
 
 

@@ -15,6 +15,7 @@ from types import FrameType
 from typing import Any
 
 WARNINGS = (signal.SIGTERM, signal.SIGUSR1)
+INTERRUPTS = (*WARNINGS, signal.SIGINT, signal.SIGHUP)  # With those from a terminal.
 FAMILY_VARIABLE = "SLURMKIT_FAMILY"  # The pids, besides a worker's parent, whose signals it obeys.
 
 _masks_before_fork: dict[int, Any] = {}

@@ -7,12 +7,12 @@ import pytest
 
 from slurmkit.compute.backends.base import LocalBackend
 from slurmkit.compute.backends.interruptions import Interruptions
+from slurmkit.core.rank.signals import INTERRUPTS
 
 
 @pytest.fixture
 def interruptions():
-    numbers = signal.SIGUSR1, signal.SIGTERM, signal.SIGINT, signal.SIGHUP
-    handlers = {number: signal.getsignal(number) for number in numbers}
+    handlers = {number: signal.getsignal(number) for number in INTERRUPTS}
     yield Interruptions(LocalBackend())
     for number, handler in handlers.items():
         signal.signal(number, handler)

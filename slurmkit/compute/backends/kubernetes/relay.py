@@ -16,12 +16,12 @@ from slurmkit.compute.protocol.message import Message
 from slurmkit.core.config.workload import Workload
 from slurmkit.core.errors import EXIT_PAUSED, say
 from slurmkit.core.hub import hub_cache
+from slurmkit.core.rank.signals import INTERRUPTS
 from slurmkit.core.runs import owners
 from slurmkit.core.runs.directory import RunDir
 from slurmkit.core.runs.history import Action, End, read_attempt
 from slurmkit.core.runs.pod import EXIT_REPLACE, Pod, read_beacon
 
-_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
 _EXIT_BY_ACTION: dict[str, int] = {Action.FAIL: 1, Action.STOP: EXIT_PAUSED}
 _CONNECT_S = 3
 _LOOK_S = 10
@@ -34,9 +34,9 @@ class Relay:
         self.inbox: SimpleQueue[Message | None] = SimpleQueue()
         self.evicted = False
         self._followed_claim = self._next_look = 0.0
-        for number in _SIGNALS:
+        for number in INTERRUPTS:
             signal.signal(number, self._on_signal)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, INTERRUPTS)
         self._owner_at_first = next(owners.newest_first(run), None)
 
     def _on_signal(self, number: int, _: object) -> None:

@@ -6,9 +6,8 @@ from dataclasses import replace
 
 from slurmkit.compute.node import machine
 from slurmkit.core.config.workload import Workload
+from slurmkit.core.rank.signals import INTERRUPTS
 from slurmkit.core.runs.pod import Pod
-
-_FORWARDED = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1}
 
 
 def settle(pod: Pod, workload: Workload) -> Workload:
@@ -29,7 +28,7 @@ def settle(pod: Pod, workload: Workload) -> Workload:
 
 def _stay_as_init() -> None:
     """Returns in a child. PID 1 inherits every orphan, so it does nothing but reap and pass signals on."""
-    awaited = {*_FORWARDED, signal.SIGCHLD}
+    awaited = {*INTERRUPTS, signal.SIGCHLD}
     signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
     if not (child := os.fork()):
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])  # The rest wait for their handlers.
